@@ -1,0 +1,1 @@
+"""From files to micro-batches. This package alone decides tokens and masks."""

@@ -1,0 +1,73 @@
+"""The `lora-dpo` command. Heavy libraries load only after the flags have been checked."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+from tqdm import tqdm
+
+from data_utils.errors import UserError
+from dpo import __version__
+from dpo.flags import parse_settings, suggestion
+from dpo.settings import DemoSettings, ScoreSettings, TrainSettings
+
+# Command `x` is the function `x` in the module `dpo.x`.
+COMMANDS: dict[str, tuple[type[BaseModel], str]] = {
+    "demo": (DemoSettings, "Teach a small vision-language model a preference, with no flags."),
+    "train": (TrainSettings, "Train an adapter. The same command again resumes."),
+    "score": (ScoreSettings, "Write the log-probability of each answer in a file."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    _log_to_stderr()
+    try:
+        _run(list(sys.argv[1:] if arguments is None else arguments))
+    except UserError as error:
+        print(f"lora-dpo: error: {error}", file=sys.stderr)
+        return 2
+    except FloatingPointError as error:
+        print(f"lora-dpo: stopped: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("lora-dpo: interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    if not arguments:
+        raise UserError(f"Give a command.\n{_usage()}")
+    command, *flags = arguments
+    if command in ("-h", "--help"):
+        print(_usage())
+    elif command == "--version":
+        print(f"lora-dpo {__version__}")
+    elif command in COMMANDS:
+        kind, summary = COMMANDS[command]
+        settings = parse_settings(kind, flags, f"lora-dpo {command}", summary)
+        getattr(importlib.import_module(f"dpo.{command}"), command)(settings)
+    else:
+        raise UserError(f"Unknown command '{command}'.{suggestion(command, COMMANDS)}")
+
+
+def _usage() -> str:
+    commands = "".join(f"  {name:<7}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    return f"usage: lora-dpo [--version] COMMAND [flags]\n\n{commands}\n`lora-dpo COMMAND --help` lists its flags."
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(label + record.getMessage(), file=sys.stderr)
+
+
+def _log_to_stderr() -> None:
+    log = logging.getLogger("lora_dpo")
+    log.handlers = [_AboveProgressBar()]
+    log.propagate = False
+    # Every rank would say the same.
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

@@ -1,0 +1,113 @@
+"""From flags and a YAML file to a command's settings. The settings classes are the only list of flags."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from data_utils.errors import UserError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+ALIASES = {"adapter_path": "adapter"}
+# A run's run_config.yaml holds these besides its settings, and is a valid --config.
+RECORD_KEYS = ("format_version", "resolved")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse_settings(kind: type[Settings], arguments: Sequence[str], program: str, summary: str) -> Settings:
+    parser = _build_parser(kind, program, summary)
+    parsed, unknown = parser.parse_known_args([_with_underscores(word) for word in arguments])
+    if unknown:
+        flag = next((word for word in unknown if word.startswith("--")), None)
+        if flag is None:
+            parser.error(f"Unexpected argument '{unknown[0]}'")
+        name = flag.partition("=")[0].removeprefix("--")
+        raise UserError(f"Unknown flag --{name}.{suggestion(name, kind.model_fields, '--')}")
+    flags = vars(parsed)
+    from_file = _read_config(Path(flags.pop("config")), kind) if "config" in flags else {}
+    try:
+        return kind.model_validate(from_file | flags)
+    except ValidationError as error:
+        raise UserError(" ".join(_describe(problem) for problem in error.errors())) from None
+
+
+def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
+    names = list(known)
+    nearest = difflib.get_close_matches(word, names, n=1) or [name for name in names if word in name]
+    return f" Did you mean {prefix}{nearest[0]}?" if nearest else " See --help."
+
+
+def _with_underscores(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+
+
+def _build_parser(kind: type[BaseModel], program: str, summary: str) -> _Parser:
+    parser = _Parser(
+        program, f"{program} [flags]", summary, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("--config", metavar="FILE", help="YAML file with the same keys. Flags win.")
+    for topic in kind.__mro__:
+        names = [name for name in vars(topic).get("__annotations__", ()) if name in kind.model_fields]
+        if names:
+            group = parser.add_argument_group(vars(topic)["model_config"]["title"])
+        for name in names:
+            flags = [f"--{flag}" for flag in (name, *(old for old, new in ALIASES.items() if new == name))]
+            group.add_argument(*flags, **_argument_options(kind.model_fields[name]))
+    return parser
+
+
+def _argument_options(field: FieldInfo) -> dict[str, Any]:
+    """argparse only collects words. Types and bounds are pydantic's to check, for files and flags alike."""
+    note = " Required." if field.is_required() else ""
+    if not field.is_required() and field.default is not None:
+        note = f" Default: {' '.join(field.default) if isinstance(field.default, list) else field.default}."
+    options: dict[str, Any] = {"help": f"{field.description}{note}", "metavar": "X"}
+    annotation = field.annotation
+    if annotation in (bool, bool | None):
+        return options | {"nargs": "?", "const": True, "metavar": "True|False"}
+    if get_origin(annotation) is list:
+        options["nargs"], annotation = "+", get_args(annotation)[0]
+    if get_origin(annotation) is Literal:
+        choices = {str(choice): choice for choice in get_args(annotation)}
+        options |= {"type": lambda word: choices.get(word, word), "metavar": f"{{{','.join(choices)}}}"}
+    return options
+
+
+def _read_config(path: Path, kind: type[BaseModel]) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read --config {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"--config {path} must hold lines of `setting: value`.")
+    values = {}
+    for key, value in content.items():
+        name = str(key).replace("-", "_")
+        name = ALIASES.get(name, name)
+        if name in kind.model_fields:
+            values[name] = value
+        elif name not in RECORD_KEYS:
+            raise UserError(f"Unknown key '{key}' in {path}.{suggestion(name, kind.model_fields)}")
+    return values
+
+
+def _describe(problem: Any) -> str:
+    if not problem["loc"]:
+        return problem["msg"].removeprefix("Value error, ")
+    flag = f"--{problem['loc'][0]}"
+    if problem["type"] == "missing":
+        return f"{flag} is required."
+    return f"{flag} {problem['input']}: {problem['msg'].replace('Input should', 'should')}."

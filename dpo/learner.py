@@ -1,0 +1,93 @@
+"""What happens inside one step: micro-batches to a gradient, and the gradient to an update."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from data_utils.steps import MicroBatch, Step
+from dpo.objectives import Scores, Sum, objective, over_pairs, sides
+from dpo.optimizer import restore_optimizer
+from dpo.reference import Reference
+from dpo.settings import TrainSettings
+from models.scorer import Scorer
+
+LOGGED_STATISTICS = ("mean_logit", "entropy", "is_top_token")
+
+
+@dataclass(frozen=True)
+class Learner:
+    accelerator: Accelerator
+    scorer: Scorer
+    policy: torch.nn.Module  # the scorer as Accelerate prepared it, so that distributed hooks fire
+    reference: Reference
+    optimizer: Any
+    settings: TrainSettings
+
+    def accumulate(self, step: Step) -> dict[str, float]:
+        """Leave the gradient of the step's loss on the adapter, and return the step's metrics."""
+        shares = []
+        for number, micro_batch in enumerate(step, start=1):
+            with nullcontext() if number == len(step) else self.accelerator.no_sync(self.policy):
+                share = self._share_of_step(micro_batch, step.counts)
+                # DDP takes the mean over ranks, but shares must add up.
+                self.accelerator.backward(share["loss"] * self.accelerator.num_processes)
+            shares.append({name: value.detach() for name, value in share.items()})
+        return self._added_up(shares)
+
+    def update(self, learning_rate: float) -> float:
+        """Clip and apply the gradient, unless its norm is not finite. Returns the norm before clipping."""
+        parameters = self.optimizer.param_groups[0]["params"]
+        norm = float(self.accelerator.clip_grad_norm_(parameters, self.settings.max_grad_norm or math.inf))
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        if math.isfinite(norm):
+            self.optimizer.step()
+        elif self.accelerator.scaler is not None:
+            self.accelerator.scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    @torch.no_grad()
+    def evaluate(self, step: Step) -> dict[str, float]:
+        """The metrics of a step, which here is the whole held-out set, without learning from it."""
+        return self._added_up([self._share_of_step(micro_batch, step.counts) for micro_batch in step])
+
+    def _share_of_step(self, micro_batch: MicroBatch, counts: dict[str, int]) -> dict[str, Tensor]:
+        """What this micro-batch adds to the step's loss and to each of its metrics."""
+        batch = self.scorer.prepare(micro_batch.groups)
+        reference = self.reference(batch)
+        policy = self.policy(batch, LOGGED_STATISTICS)
+        scores = Scores(policy["logps"], reference, batch.turns)
+        sums = objective(scores, self.settings) | _token_metrics(policy, scores)
+        share = {name: part.value * (micro_batch.weight / counts[part.per]) for name, part in sums.items()}
+        terms = [part.weight * share[name] for name, part in sums.items() if part.weight]
+        return {"loss": torch.stack(terms).sum(), **share}
+
+    def _added_up(self, shares: list[dict[str, Tensor]]) -> dict[str, float]:
+        table = torch.stack([torch.stack(list(share.values())) for share in shares])
+        totals = self.accelerator.reduce(table.double().sum(0), "sum")
+        return dict(zip(shares[0], totals.tolist(), strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = self.accelerator.scaler
+        return {"optimizer": self.optimizer.state_dict(), "scaler": scaler and scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        restore_optimizer(self.optimizer.optimizer, state["optimizer"])
+        if self.accelerator.scaler is not None and state["scaler"]:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
+
+
+def _token_metrics(policy: dict[str, Tensor], scores: Scores) -> dict[str, Sum]:
+    lengths = (scores.turns >= 0).sum(-1).clamp(min=1)
+    better, worse = sides(policy["mean_logit"].sum(-1) / lengths)
+    return {
+        "logits/chosen": Sum(over_pairs(better, scores.answers)),
+        "logits/rejected": Sum(over_pairs(worse, scores.answers)),
+        "entropy": Sum(policy["entropy"].sum(), "tokens"),
+        "mean_token_accuracy": Sum(policy["is_top_token"][:, 0].sum(), "chosen_tokens"),
+    }

@@ -1,0 +1,52 @@
+"""AdamW and its learning-rate schedule."""
+
+import math
+from typing import Any
+
+import torch
+
+from dpo.settings import OptimizerSettings
+
+
+def build_optimizer(
+    parameters: list[torch.nn.Parameter], settings: OptimizerSettings
+) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {
+        "lr": settings.learning_rate,
+        "betas": (settings.adam_beta1, settings.adam_beta2),
+        "eps": settings.adam_epsilon,
+        "weight_decay": settings.weight_decay,
+    }
+    if settings.optim == "adamw_torch":
+        return torch.optim.AdamW(parameters, fused=True, **options)
+    from bitsandbytes import optim
+
+    kinds = {
+        "adamw_8bit": optim.AdamW8bit,
+        "paged_adamw_8bit": optim.PagedAdamW8bit,
+        "paged_adamw_32bit": optim.PagedAdamW32bit,
+    }
+    return kinds[settings.optim](parameters, **options)
+
+
+def restore_optimizer(optimizer: Any, state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    if getattr(optimizer, "is_paged", False):
+        # bitsandbytes loads the moments as ordinary tensors, which would end the paging.
+        for parameter, moments in optimizer.state.items():
+            for name in ("state1", "state2"):
+                moments[name] = optimizer.get_state_buffer(parameter, moments[name].dtype).copy_(
+                    moments[name]
+                )
+
+
+def learning_rate_at(step: int, total_steps: int, settings: OptimizerSettings) -> float:
+    """The rate of step 1, 2, ... `total_steps`. None is 0, so no step is wasted."""
+    warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = math.ceil(round(settings.warmup_ratio * total_steps, 6))
+    if step <= warmup:
+        return settings.learning_rate * step / warmup
+    progress = (step - 1 - warmup) / (total_steps - warmup)
+    decay = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.learning_rate * decay.get(settings.lr_scheduler_type, 1.0)

@@ -1,0 +1,140 @@
+"""Settings of training, and each command's settings composed from those of all packages."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from data_utils.settings import DataSettings
+from lora_utils import LoraSettings
+from models.settings import ModelSettings
+
+
+class ObjectiveSettings(BaseModel, title="objective"):
+    loss_type: Literal["sigmoid", "multilevel"] = Field(
+        "sigmoid", description="sigmoid is DPO. multilevel is AMP's loss over K ranked answers."
+    )
+    beta: float = Field(0.1, gt=0, description="Higher values keep the policy closer to the reference.")
+    rpo_alpha: float = Field(0.0, ge=0, description="Weight of an added NLL term on the best answer.")
+
+
+class OptimizerSettings(BaseModel, title="optimiser"):
+    optim: Literal["adamw_torch", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"] = Field(
+        "adamw_torch", description="torch's AdamW, or one of bitsandbytes'."
+    )
+    learning_rate: float = Field(5e-5, gt=0, description="Peak learning rate.")
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = Field(
+        "linear", description="The learning rate's course after the warm-up, which every schedule has."
+    )
+    warmup_ratio: float = Field(0.1, ge=0, le=1, description="Share of the steps spent warming up.")
+    warmup_steps: int | None = Field(None, ge=0, description="Steps of warm-up, in place of warmup_ratio.")
+    adam_beta1: float = Field(0.9, ge=0, lt=1, description="Decay of AdamW's mean gradient.")
+    adam_beta2: float = Field(0.999, ge=0, lt=1, description="Decay of AdamW's mean squared gradient.")
+    adam_epsilon: float = Field(1e-8, gt=0, description="Added to AdamW's denominator.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this norm. 0 never clips.")
+
+
+class LoopSettings(BaseModel, title="loop"):
+    per_device_train_batch_size: int = Field(2, ge=1, description="Groups in a micro-batch.")
+    gradient_accumulation_steps: int = Field(4, ge=1, description="Micro-batches in a step, on each device.")
+    num_train_epochs: float = Field(1.0, gt=0, description="Passes over the data.")
+    max_steps: int | None = Field(None, ge=1, description="Steps to take, in place of num_train_epochs.")
+    gradient_checkpointing: bool = Field(
+        True, description="Recompute activations in backward to save memory."
+    )
+    seed: int = Field(
+        42, ge=0, lt=2**32, description="Seed of the adapter's first weights and the data order."
+    )
+    eval_data_path: Path | None = Field(None, description="Held-out rows, evaluated at the end.")
+    eval_steps: int | None = Field(None, ge=1, description="Also evaluate every so many steps.")
+
+    @field_validator("max_steps", mode="before")
+    @classmethod
+    def _minus_one_is_unset(cls, steps: Any) -> Any:
+        """As in transformers' launch lines."""
+        return None if steps in (-1, "-1") else steps
+
+    @model_validator(mode="after")
+    def _evaluation_has_data(self) -> Self:
+        if self.eval_steps and not self.eval_data_path:
+            raise ValueError("--eval_steps needs --eval_data_path.")
+        return self
+
+
+class OutputSettings(BaseModel, title="output"):
+    output_dir: Path = Field(
+        description="Folder of the run. {beta} and the like expand to the setting's value."
+    )
+    save_steps: int | None = Field(
+        None, ge=1, description="Steps between checkpoints. By default, 15 minutes' worth."
+    )
+    save_total_limit: int = Field(2, ge=1, description="Keep this many of the newest checkpoints.")
+    logging_steps: int = Field(1, ge=1, description="Log the mean over this many steps.")
+    report_to: list[Literal["wandb", "tensorboard", "none"]] = Field(
+        ["wandb"], description="Trackers, besides metrics.jsonl."
+    )
+    run_name: str | None = Field(None, description="Name of the run in wandb. Expands like output_dir.")
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _one_or_several(cls, trackers: Any) -> Any:
+        names = [trackers] if isinstance(trackers, str) else trackers
+        return [name for item in names for name in str(item).split(",")] if isinstance(names, list) else names
+
+    @model_validator(mode="after")
+    def _none_stands_alone(self) -> Self:
+        if "none" in self.report_to and len(set(self.report_to)) > 1:
+            raise ValueError("--report_to none cannot stand beside a tracker.")
+        return self
+
+
+class CommandSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*")
+    @classmethod
+    def _paths_are_absolute(cls, value: Any) -> Any:
+        """So that a stored run means the same from any working folder."""
+        return value.expanduser().absolute() if isinstance(value, Path) else value
+
+
+class TrainSettings(
+    CommandSettings,
+    ModelSettings,
+    DataSettings,
+    OutputSettings,
+    ObjectiveSettings,
+    LoraSettings,
+    LoopSettings,
+    OptimizerSettings,
+):
+    @model_validator(mode="after")
+    def _expand_names(self) -> Self:
+        values = {name: Path(v).name if name.endswith(("_path", "_folder")) and v else v for name, v in self}
+        try:
+            self.output_dir = Path(str(self.output_dir).format_map(values))
+            self.run_name = self.run_name and self.run_name.format_map(values)
+        except (KeyError, ValueError, IndexError, AttributeError, TypeError) as error:
+            raise ValueError(
+                f"--output_dir or --run_name has braces that name no setting ({error}). "
+                "Write a setting such as {beta}, or double a brace to keep it."
+            ) from None
+        return self
+
+
+class ScoringSettings(BaseModel, title="scoring"):
+    output: Path = Field(description="JSON Lines file to write.")
+    adapter: Path | None = Field(None, description="Folder of a trained adapter, or of a checkpoint.")
+    per_device_eval_batch_size: int = Field(2, ge=1, description="Groups in a micro-batch.")
+
+
+class ScoreSettings(CommandSettings, ModelSettings, DataSettings, ScoringSettings):
+    pass
+
+
+class DemoSettings(CommandSettings, title="demo"):
+    output_dir: Path = Field(
+        Path("lora-dpo-demo"), validate_default=True, description="Folder for the pictures and the run."
+    )
+    seed: int = Field(0, ge=0, lt=2**32, description="Seed of the pictures and of training.")

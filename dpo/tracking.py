@@ -1,0 +1,156 @@
+"""Where metrics go: the progress bar, metrics.jsonl, and wandb or tensorboard through Accelerate."""
+
+import json
+import logging
+import math
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from statistics import fmean
+from typing import Any
+
+from accelerate import Accelerator
+from tqdm.auto import tqdm
+
+from data_utils.errors import UserError
+from dpo.output_dir import METRICS
+from dpo.settings import TrainSettings
+from dpo.storage import replacing
+
+log = logging.getLogger("lora_dpo")
+
+STEP_AXIS = "train/global_step"
+
+
+def tracker_names(settings: TrainSettings) -> list[str]:
+    """Accelerate would leave out a tracker that is not installed, in silence."""
+    names = sorted(set(settings.report_to) - {"none"})
+    for name in names:
+        if find_spec(name) is None:
+            raise UserError(f"--report_to {name} needs `pip install {name}`. Or set --report_to none.")
+    return names
+
+
+class Tracker:
+    def __init__(self, accelerator: Accelerator, settings: TrainSettings) -> None:
+        self.accelerator, self.settings = accelerator, settings
+        self.path = settings.output_dir / METRICS
+        self.unlogged: list[dict[str, float]] = []
+        self.num_tokens = 0
+        self.wandb_id = secrets.token_hex(4)
+
+    @contextmanager
+    def opened(self, done: int, total_steps: int) -> Iterator[None]:
+        main = self.accelerator.is_main_process
+        if main:
+            self._forget_steps_after(done)
+        offline = main and self._start_trackers()
+        self.bar = tqdm(
+            desc="Training", initial=done, total=total_steps, unit="step", smoothing=0.1, disable=not main
+        )
+        try:
+            yield
+        except BaseException:
+            self._close(offline, failed=True)
+            raise
+        self._close(offline, failed=False)
+
+    def add_step(self, metrics: dict[str, float], input_tokens: int) -> None:
+        self.unlogged.append(metrics)
+        self.num_tokens += input_tokens
+        self.bar.set_postfix_str(_headline(metrics), refresh=False)
+        self.bar.update()
+
+    def log_steps(self, step: int, **current: float) -> None:
+        """Log the means over the steps since the last call, and `current` as it is."""
+        applied = [
+            metrics for metrics in self.unlogged if math.isfinite(metrics["grad_norm"])
+        ] or self.unlogged
+        means = {name: fmean(metrics[name] for metrics in applied) for name in applied[0]}
+        self.unlogged = []
+        self._write(step, means | current | {"num_tokens": self.num_tokens}, "train")
+
+    def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        log.info(f"Step {step}, held out: {_headline(metrics)}")
+        self._write(step, metrics, "eval")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unlogged": self.unlogged, "num_tokens": self.num_tokens, "wandb_id": self.wandb_id}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.unlogged, self.num_tokens, self.wandb_id = (
+            state["unlogged"],
+            state["num_tokens"],
+            state["wandb_id"],
+        )
+
+    def _write(self, step: int, metrics: dict[str, float], section: str) -> None:
+        if not self.accelerator.is_main_process:
+            return
+        prefix = "eval_" if section == "eval" else ""
+        # JSON has no NaN or infinity.
+        line = {prefix + name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **line}) + "\n")
+        # Under the sections that TRL's runs have, so that their dashboards work.
+        values = {f"{section}/{name}": value for name, value in metrics.items()} | {STEP_AXIS: step}
+        for tracker in self.accelerator.trackers:
+            # wandb drops steps that a resumed run repeats, so there the step is only a logged field.
+            tracker.log(values, step=None if tracker.name == "wandb" else step)
+
+    def _forget_steps_after(self, done: int) -> None:
+        """The steps since the last checkpoint are about to be taken, and logged, again."""
+        if self.path.exists():
+            lines = self.path.read_text(encoding="utf-8").splitlines(keepends=True)
+            with replacing(self.path) as file:
+                file.writelines(
+                    line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= done
+                )
+
+    def _start_trackers(self) -> bool:
+        """Returns whether wandb had to go offline for want of a login."""
+        config = self.settings.model_dump(mode="json") | {"report_to": ",".join(self.settings.report_to)}
+        options = self._wandb_options() if "wandb" in self.settings.report_to else {}
+        self.accelerator.init_trackers(
+            os.environ.get("WANDB_PROJECT") or "lora-dpo", config, {"wandb": options}
+        )
+        if options:
+            run = self.accelerator.get_tracker("wandb", unwrap=True)
+            run.define_metric(STEP_AXIS)
+            run.define_metric("*", step_metric=STEP_AXIS)
+        return "mode" in options
+
+    def _wandb_options(self) -> dict[str, Any]:
+        """Arguments beat WANDB_* variables, so none is given where the user, or a sweep, has set one."""
+        import wandb
+
+        name = self.settings.run_name or os.environ.get("WANDB_NAME") or self.settings.output_dir.name
+        self.wandb_id = os.environ.get("WANDB_RUN_ID") or self.wandb_id
+        options = {
+            "id": self.wandb_id,
+            "name": name,
+            "dir": os.environ.get("WANDB_DIR") or self.settings.output_dir,
+        }
+        if wandb.setup().settings.mode not in ("online", "shared"):
+            return options
+        if not wandb.login(prompt=False, verify=False):
+            log.info("There is no wandb login, so this run is logged offline.")
+            return options | {"mode": "offline"}
+        return options | {"resume": os.environ.get("WANDB_RESUME") or "allow"}
+
+    def _close(self, offline: bool, failed: bool) -> None:
+        self.bar.close()
+        for tracker in self.accelerator.trackers:
+            if tracker.name != "wandb":
+                tracker.finish()
+                continue
+            folder = os.path.dirname(tracker.tracker.dir)
+            tracker.tracker.finish(exit_code=int(failed))
+            if offline:
+                log.info(f"To upload the curves: wandb login && wandb sync {folder}")
+
+
+def _headline(metrics: dict[str, float]) -> str:
+    return f"loss {metrics['loss']:.4f}, accuracy {metrics['rewards/accuracies']:.2f}"

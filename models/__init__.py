@@ -1,0 +1,1 @@
+"""Loading and quantising a model, and turning micro-batches into log-probabilities."""

@@ -1,0 +1,105 @@
+"""What a card can do. The choices are pure functions of a `Card`, so that a CPU can test them."""
+
+import logging
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from data_utils.errors import UserError
+from models.settings import ModelSettings
+
+log = logging.getLogger("lora_dpo")
+
+Kernel = Literal["flash", "efficient", "math", "cpu"]
+OVERFLOW_IN_FP16 = ("gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
+
+
+@dataclass(frozen=True)
+class Card:
+    """A CUDA device. Where a card is expected, None stands for the CPU."""
+
+    capability: tuple[int, int]
+    has_flash: bool = True  # torch's Windows builds lack the flash kernel
+
+
+def card_of(device: torch.device) -> Card | None:
+    if device.type != "cuda":
+        return None
+    return Card(torch.cuda.get_device_capability(device), torch.backends.cuda.is_flash_attention_available())
+
+
+def compute_dtype(card: Card | None, settings: ModelSettings, model_type: str) -> torch.dtype:
+    # Not torch.cuda.is_bf16_supported(), which counts slow emulation as support.
+    native_bf16 = card is not None and card.capability >= (8, 0)
+    overflows = model_type in OVERFLOW_IN_FP16
+    if settings.bf16 and card is not None and not native_bf16:
+        raise UserError("--bf16 needs a card of compute capability 8.0 or more. Drop the flag.")
+    if settings.fp16 and overflows:
+        raise UserError(f"--fp16 overflows in {model_type} models. Drop the flag.")
+    if settings.bf16 or settings.fp16:
+        return torch.bfloat16 if settings.bf16 else torch.float16
+    # Most CPUs emulate 16-bit arithmetic, many times slower than fp32.
+    if settings.bits == 32 or (card is None and settings.bits != 16):
+        return torch.float32
+    if settings.bf16 is None and (native_bf16 or card is None):
+        return torch.bfloat16
+    return torch.float16 if settings.fp16 is None and not overflows else torch.float32
+
+
+def attention_kernel(card: Card | None, dtype: torch.dtype, head_size: int, masked: bool) -> Kernel:
+    """The kernel that torch's attention takes in training. `math` needs memory quadratic in length."""
+    if card is None:
+        return "cpu"
+    ampere = card.capability >= (8, 0)
+    flash_head = head_size <= 256 and not 192 < head_size <= 224
+    if card.has_flash and ampere and flash_head and dtype != torch.float32 and not masked:
+        return "flash"
+    return "efficient" if head_size % 8 == 0 and (ampere or dtype != torch.bfloat16) else "math"
+
+
+def has_kernels_for(capability: tuple[int, int], architectures: list[str]) -> bool:
+    """Whether a torch built for `architectures` (sm_75, compute_120, ...) reaches back to this card."""
+    built = [int(number) for name in architectures if (number := name.partition("_")[2]).isdigit()]
+    return not built or 10 * capability[0] + capability[1] >= min(built)
+
+
+def cuda_is_usable() -> bool:
+    return torch.cuda.is_available() and has_kernels_for(
+        torch.cuda.get_device_capability(), torch.cuda.get_arch_list()
+    )
+
+
+def warn_about_unusable_card() -> None:
+    """Call when running on the CPU. Days of training a hundred times too slowly must not pass unseen."""
+    cards = _cards_seen_by_driver()
+    if cards is None:
+        return
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        cause = "CUDA_VISIBLE_DEVICES hides it. Unset that variable."
+    elif torch.version.cuda is None:
+        cause = "this torch is built for the CPU only. Install a CUDA build from pytorch.org."
+    elif torch.cuda.is_available():
+        cause = f"this torch (CUDA {torch.version.cuda}) has no kernels for it. Install an older CUDA build."
+    else:
+        cause = (
+            f"this torch needs a working driver for CUDA {torch.version.cuda} (580 or later for CUDA 13). "
+            "Update the driver, or install a torch built for an older CUDA."
+        )
+    rule = "!" * 79
+    log.warning(f"\n{rule}\nRUNNING ON THE CPU, although there is a GPU ({cards}):\n{cause}\n{rule}")
+
+
+def _cards_seen_by_driver() -> str | None:
+    program = shutil.which("nvidia-smi")
+    if program is None:
+        return "NVIDIA" if os.path.exists("/proc/driver/nvidia") else None
+    try:
+        query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=20, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        answer = ""
+    return answer.strip().partition("\n")[0] or "nvidia-smi gives no answer"

@@ -1,0 +1,115 @@
+"""A model from the hub or a folder: first what is small and can be checked, then the weights."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from data_utils.errors import UserError, first_line
+from models.settings import ModelSettings
+
+
+def load_config(name: str) -> PreTrainedConfig:
+    folder = Path(name)
+    if folder.is_dir() and not (folder / "config.json").exists():
+        hint = " It holds an adapter; name its base model." * (folder / "adapter_config.json").exists()
+        raise UserError(f"--model_name_or_path {name} has no config.json, so it is not a model.{hint}")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"--model_name_or_path {name} is not a folder or hub model that can be loaded "
+            f"({first_line(error)}). Check the name; a gated model needs `hf auth login`."
+        ) from None
+    if config.is_encoder_decoder or not (
+        reads_pictures(config) or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        raise UserError(f"{name} is a {config.model_type} model. Use a causal or image-text-to-text model.")
+    return config
+
+
+def reads_pictures(config: PreTrainedConfig) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def load_processor(name: str, config: PreTrainedConfig) -> Any:
+    """The processor of a vision-language model, or the tokenizer of a text model."""
+    loader = transformers.AutoProcessor if reads_pictures(config) else transformers.AutoTokenizer
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load the tokenizer or processor of {name}: {first_line(error)}") from None
+
+
+def load_model(
+    settings: ModelSettings, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    """Frozen weights on one device. Only the language model's linear layers are quantised."""
+    name = settings.model_name_or_path
+    try:
+        model, report = _auto_class(config).from_pretrained(
+            name,
+            dtype=dtype,
+            device_map={"": device},
+            output_loading_info=True,
+            trust_remote_code=False,
+            **_quantisation(settings, config, dtype),
+        )
+    except OSError as error:
+        raise UserError(f"Cannot load the weights of {name}: {first_line(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{name} lacks {len(missing)} weight(s), such as {missing[0]}. They would be random.")
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Or one no-grad pass repacks the 4-bit weights for a kernel whose gradients are wrong.
+            module.support_avx512bf16_for_cpu = False
+    return model.requires_grad_(False)
+
+
+def enable_gradient_checkpointing(model: PreTrainedModel) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UserError(f"{type(model).__name__} cannot recompute. Set --gradient_checkpointing False.")
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    # Only the reentrant kind needs that hook, and it makes the frozen vision tower keep a graph.
+    model.disable_input_require_grads()
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    if reads_pictures(config):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _quantisation(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, Any]:
+    if stored := getattr(config, "quantization_config", None):
+        if not stored.get(f"load_in_{settings.bits}bit"):
+            raise UserError(
+                f"{settings.model_name_or_path} is already quantised, and not by bitsandbytes to "
+                f"--bits {settings.bits}. Name the unquantised model."
+            )
+        return {}
+    if settings.bits > 8:
+        return {}
+    quantization_config = transformers.BitsAndBytesConfig(
+        load_in_4bit=settings.bits == 4,
+        load_in_8bit=settings.bits == 8,
+        bnb_4bit_quant_type=settings.quant_type,
+        bnb_4bit_use_double_quant=settings.double_quant,
+        bnb_4bit_compute_dtype=dtype,
+        # Outliers are picked across a micro-batch, so with them neighbours would move a score.
+        llm_int8_threshold=0.0,
+        llm_int8_skip_modules=_layers_outside_decoder(config),
+    )
+    return {"quantization_config": quantization_config}
+
+
+def _layers_outside_decoder(config: PreTrainedConfig) -> list[str]:
+    """The LM head, and the linear layers of the vision tower and the projector."""
+    with torch.device("meta"):
+        skeleton = _auto_class(config).from_config(copy.deepcopy(config))
+    inside = set(skeleton.get_decoder().modules()) - {skeleton.get_output_embeddings()}
+    return [name for name, m in skeleton.named_modules() if isinstance(m, nn.Linear) and m not in inside]

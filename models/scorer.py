@@ -1,0 +1,126 @@
+"""The scorer: micro-batches in, per-token log-probabilities out. This is the module that Accelerate prepares."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from data_utils.groups import UNSCORED, EncodedGroup
+from models.attention import SHARED_ATTENTION
+from models.concatenated import PaddedRows, concatenated_logits, pad_rows
+from models.hardware import Card
+from models.head import apply_head, score_tokens
+from models.settings import Forward
+from models.shared import PackedRow, pack, shared_hidden_states
+from models.vision import FeatureCache
+
+
+@dataclass
+class Batch:
+    """A micro-batch as tensors. Results are [G, K, L]: groups, answers, and an answer's scored tokens."""
+
+    inputs: PackedRow | PaddedRows
+    targets: Tensor  # [scored tokens]
+    slots: Tensor  # [scored tokens]: each one's index in the flattened results
+    turns: Tensor  # [G, K, L]: the assistant turn, or UNSCORED past an answer's or a group's end
+
+    def to(self, device: torch.device) -> Self:
+        return _moved(self, device)
+
+
+class Scorer(nn.Module):
+    def __init__(self, model: Any, dtype: torch.dtype, card: Card | None = None) -> None:
+        """`model` is a transformers model, bare or inside a PeftModel."""
+        super().__init__()
+        self.model, self.dtype, self.card = model, dtype, card
+        self.feature_cache = FeatureCache()
+        self.stock_attention = self._text_config._attn_implementation
+        self.use("concatenated")
+        self.train()
+
+    @property
+    def stock_model(self) -> PreTrainedModel:
+        return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+
+    @property
+    def _text_config(self) -> Any:
+        return self.stock_model.get_decoder().config
+
+    def use(self, forward: Forward) -> None:
+        """Choose the forward. It must stay chosen through backward, which recomputes the layers."""
+        self.forward_name = forward
+        # On the text model alone: the vision tower keeps its own attention.
+        self._text_config._attn_implementation = (
+            SHARED_ATTENTION if forward == "shared" else self.stock_attention
+        )
+
+    @contextmanager
+    def using(self, forward: Forward) -> Iterator[None]:
+        previous = self.forward_name
+        self.use(forward)
+        try:
+            yield
+        finally:
+            self.use(previous)
+
+    def train(self, mode: bool = True) -> Self:
+        """There is one mode: no dropout anywhere, so that policy and reference start out equal."""
+        self.model.eval()
+        for module in self.model.modules():
+            # Layers recompute in training mode only, and 8-bit layers pick their CPU kernel by it.
+            if getattr(module, "gradient_checkpointing", False) or type(module).__name__ == "Linear8bitLt":
+                module.training = True
+                for name, value in vars(module).items():
+                    if "drop" in name and isinstance(value, float):
+                        setattr(module, name, 0.0)
+        return self
+
+    def collate(self, groups: list[EncodedGroup]) -> Batch:
+        """Tensors on the host, laid out for the chosen forward."""
+        shared = self.forward_name == "shared"
+        inputs = pack(groups, self.stock_model, self.dtype, self.card) if shared else pad_rows(groups)
+        answers = {(g, k): a for g, group in enumerate(groups) for k, a in enumerate(group.answers)}
+        shape = len(groups), max(k for _, k in answers) + 1, max(len(a.scored) for a in answers.values())
+        turns, targets = torch.full(shape, UNSCORED), []
+        for (g, k), answer in answers.items():
+            scored = answer.scored
+            turns[g, k, : len(scored)] = torch.tensor([answer.turns[index] for index in scored])
+            targets += [answer.ids[index] for index in scored]
+        return Batch(inputs, torch.tensor(targets), (turns != UNSCORED).flatten().nonzero().squeeze(1), turns)
+
+    def prepare(self, groups: list[EncodedGroup]) -> Batch:
+        return self.collate(groups).to(self.stock_model.device)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.stock_model.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def forward(self, batch: Batch, statistics: Sequence[str] = ()) -> dict[str, Tensor]:
+        """The "logps" and each of `head.STATISTICS` asked for: fp32 [G, K, L], 0 where nothing is scored."""
+        model = self.stock_model
+        with self.autocast():
+            if isinstance(batch.inputs, PackedRow):
+                states = shared_hidden_states(model, batch.inputs, self.feature_cache)
+                to_logits: Any = partial(apply_head, model)
+            else:
+                states, to_logits = concatenated_logits(model, batch.inputs), nn.Identity()
+            scores = score_tokens(states, to_logits, batch.targets, self._text_config.vocab_size, statistics)
+        empty = torch.zeros_like(batch.turns, dtype=torch.float32).flatten()
+        return {
+            name: empty.index_copy(0, batch.slots, flat).view_as(batch.turns) for name, flat in scores.items()
+        }
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {name: _moved(item, device) for name, item in value.items()}
+    if isinstance(value, Batch | PackedRow | PaddedRows):
+        return dataclasses.replace(value, **_moved(vars(value), device))
+    return value

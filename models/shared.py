@@ -1,0 +1,107 @@
+"""The `shared` forward: one row without padding, in which each prompt and picture stands once.
+
+tokens     | prefix 1 | answer | answer   | prefix 2 | answer | answer |
+positions  | 0 1 2 3  | 4 5 6  | 4 5 6 7  | 0 1 2    | 3 4    | 3 4 5  |
+"""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from data_utils.groups import EncodedGroup
+from models.attention import Packing, Span
+from models.hardware import Card
+from models.vision import FeatureCache, as_embeddings, only_embeddings
+
+
+@dataclass
+class PackedRow:
+    input_ids: Tensor  # [1, tokens]
+    position_ids: Tensor  # [1, tokens], or [3, 1, tokens] for multimodal RoPE
+    picture_slots: Tensor  # [picture tokens]: indices into the row
+    predictors: Tensor  # [scored tokens]: the index of the token that predicts each
+    packing: Packing
+    with_pictures: list[EncodedGroup]
+    features: Any = None  # left by the first pass (the reference's) for the second
+
+
+def pack(
+    groups: list[EncodedGroup], model: PreTrainedModel, dtype: torch.dtype, card: Card | None
+) -> PackedRow:
+    """All indices are worked out here on the host, so that the forward never waits for the device."""
+    ids: list[int] = []
+    positions, spans = [], []
+    picture_slots: list[int] = []
+    predictors: list[int] = []
+    for group in groups:
+        if group.media:
+            image_id = model.config.image_token_id
+            picture_slots += [len(ids) + i for i, token in enumerate(group.prefix) if token == image_id]
+        prefix_positions = _prefix_positions(group, model)
+        next_position = int(prefix_positions.max()) + 1
+        ids += group.prefix
+        positions.append(prefix_positions)
+        spans.append(Span(len(group.prefix), pictures=_bidirectional_pictures(group)))
+        last_of_prefix = len(ids) - 1
+        for answer in group.answers:
+            predictors += [len(ids) + index - 1 if index else last_of_prefix for index in answer.scored]
+            ids += answer.ids
+            steps = torch.arange(next_position, next_position + len(answer.ids))
+            positions.append(steps.expand(*prefix_positions.shape[:-1], -1))
+            spans.append(Span(len(answer.ids), offset=len(group.prefix)))
+    return PackedRow(
+        input_ids=torch.tensor([ids]),
+        position_ids=torch.cat(positions, dim=-1),
+        picture_slots=torch.tensor(picture_slots, dtype=torch.long),
+        predictors=torch.tensor(predictors),
+        packing=Packing(spans, dtype, card),
+        with_pictures=[group for group in groups if group.media],
+    )
+
+
+def shared_hidden_states(model: PreTrainedModel, row: PackedRow, cache: FeatureCache) -> Tensor:
+    """[scored tokens, hidden]: the last layer's states from which the scored tokens are predicted."""
+    if row.with_pictures and row.features is None:
+        row.features = cache.features(model, row.with_pictures)
+    output = model.base_model(
+        **_tokens_and_pictures(model, row),
+        position_ids=row.position_ids,
+        packing=row.packing,
+        use_cache=False,
+    )
+    return output.last_hidden_state.squeeze(0).index_select(0, row.predictors)
+
+
+def _tokens_and_pictures(model: PreTrainedModel, row: PackedRow) -> dict[str, Any]:
+    if row.features is None:
+        return {"input_ids": row.input_ids}
+    if not only_embeddings(row.features):
+        return {"input_ids": row.input_ids, "mm_encoder_outputs": {"image": row.features}}
+    # The models' own placing counts the placeholders on the device, and waits for the count.
+    embeddings = model.get_input_embeddings()(row.input_ids.index_fill(1, row.picture_slots, 0))
+    pictures = as_embeddings(row.features).to(embeddings.dtype).unsqueeze(0)
+    return {"inputs_embeds": embeddings.index_copy(1, row.picture_slots, pictures)}
+
+
+def _prefix_positions(group: EncodedGroup, model: PreTrainedModel) -> Tensor:
+    plain = torch.arange(len(group.prefix)).unsqueeze(0)
+    rope_index = getattr(model.base_model, "get_rope_index", None)
+    if rope_index is None:
+        return plain
+    if not group.media:
+        return plain.expand(3, 1, -1)
+    fields = {name: torch.tensor([values]) for name, values in group.token_fields.items()} | group.media
+    wanted = inspect.signature(rope_index).parameters
+    return rope_index(torch.tensor([group.prefix]), **{k: v for k, v in fields.items() if k in wanted})[0]
+
+
+def _bidirectional_pictures(group: EncodedGroup) -> Tensor | None:
+    """Gemma 3 marks picture tokens with token type 1, and lets each run of them see itself whole."""
+    if not any(types := group.token_fields.get("token_type_ids", [])):
+        return None
+    in_picture = torch.tensor(types) == 1
+    return (~in_picture).cumsum(0).add(1) * in_picture

@@ -1,0 +1,68 @@
+"""A step's result does not depend on how it is cut into micro-batches and ranks."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from dpo.learner import Learner
+from tests.helpers import (
+    adapter_weights,
+    launch,
+    pairs,
+    ranked_rows,
+    read_lines,
+    train,
+    train_flags,
+    write_rows,
+)
+from tests.test_dpo import record_gradients
+
+
+@pytest.fixture(params=[("llama", "sigmoid", 32), ("llava", "multilevel", 4)], ids=lambda case: case[0])
+def job(request, tiny_model, tmp_path):
+    """Nine rows: a step of eight, then one that leaves the second rank nothing but filler."""
+    family, loss_type, bits = request.param
+    rows = pairs(9) if family == "llama" else pairs(6) + ranked_rows(tmp_path, 4, pictures=True)
+    return {
+        "model": tiny_model(family),
+        "data": write_rows(tmp_path / "rows.jsonl", rows),
+        "eval_data_path": write_rows(tmp_path / "held_out.jsonl", rows[-5:]),
+        "loss_type": loss_type,
+        "bits": bits,
+        "rpo_alpha": 0.5,
+        "num_train_epochs": 2,
+        "adam_epsilon": 1e-3,  # or Adam turns the rounding of a near-zero gradient into a whole step
+    }
+
+
+def results(folder, rank=0):
+    record = torch.load(f"{folder}.rank{rank}.pt")
+    metrics = [
+        {k: v for k, v in line.items() if k != "step_seconds"}
+        for line in read_lines(folder / "metrics.jsonl")
+    ]
+    return record, {"gradients": record["steps"], "metrics": metrics, "weights": adapter_weights(folder)}
+
+
+def test_8x1_2x4_and_two_ranks_agree(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(Learner, "update", record_gradients.recording_update)
+    for name, batch_size, accumulation in (("8x1", 8, 1), ("2x4", 2, 4)):
+        monkeypatch.setattr(record_gradients, "steps", [])
+        split = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
+        assert train(**job, **split, output_dir=tmp_path / name) == 0
+    flags = train_flags(
+        **job, per_device_train_batch_size=2, gradient_accumulation_steps=2, output_dir=tmp_path / "ddp"
+    )
+    launch("multi_gpu.yaml", *flags, script=Path(record_gradients.__file__))
+
+    _, expected = results(tmp_path / "8x1")
+    assert len(expected["gradients"]) == 4
+    assert all(gradient.abs().max() > 1e-4 for gradient in expected["gradients"][-1].values())
+    assert "eval_loss" in expected["metrics"][-1]
+    assert_close(results(tmp_path / "2x4")[1], expected, atol=1e-5, rtol=1e-4)
+    for rank in (0, 1):
+        record, found = results(tmp_path / "ddp", rank)
+        assert (record["ranks"], record["wrapper"]) == (2, "DistributedDataParallel")
+        assert_close(found, expected, atol=1e-5, rtol=1e-4)

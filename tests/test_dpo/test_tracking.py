@@ -1,0 +1,130 @@
+"""metrics.jsonl, real offline wandb, and tensorboard."""
+
+import json
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.helpers import read_lines, run_process, train, train_flags
+
+TRL_NAMES = {
+    *(
+        "loss",
+        "entropy",
+        "mean_token_accuracy",
+        "logps/chosen",
+        "logps/rejected",
+        "logits/chosen",
+        "logits/rejected",
+    ),
+    *("rewards/chosen", "rewards/rejected", "rewards/accuracies", "rewards/margins"),
+}
+
+
+def wandb_records(folder):
+    """Decode the one run under `folder`: a 7-byte header, then protobuf records cut into 32 KiB blocks."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (path,) = folder.glob("wandb/offline-run-*/*.wandb")
+    content, position, pending, records = path.read_bytes(), 7, b"", []
+    while position < len(content):
+        if (room := -position % 32768) < 7:
+            position += room
+        length, kind = int.from_bytes(content[position + 4 : position + 6], "little"), content[position + 6]
+        pending += content[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last piece
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records
+
+
+def as_dict(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def train_process(model, data, env, **changes):
+    flags = train_flags(model, data, report_to="wandb", **changes)
+    return run_process(sys.executable, "-m", "dpo", "train", *flags, env=env, cwd=data.parent)
+
+
+def test_metrics_jsonl_has_the_contracts_names_and_means_over_logging_steps(llama, data, tmp_path):
+    assert train(llama, data, max_steps=5, eval_data_path=data, eval_steps=2) == 0
+    lines = read_lines(tmp_path / "run" / "metrics.jsonl")
+    steps, evaluations = [x for x in lines if "loss" in x], [x for x in lines if "eval_loss" in x]
+    assert [line["step"] for line in steps] == [1, 2, 3, 4, 5]
+    assert [line["step"] for line in evaluations] == [2, 4, 5]
+    assert steps[0].keys() >= TRL_NAMES | {
+        "grad_norm",
+        "learning_rate",
+        "step_seconds",
+        "epoch",
+        "num_tokens",
+    }
+    assert evaluations[0].keys() >= {f"eval_{name}" for name in TRL_NAMES}
+    assert [line["learning_rate"] for line in steps] == pytest.approx([1e-3, 1e-3, 7.5e-4, 5e-4, 2.5e-4])
+
+    assert train(llama, data, max_steps=5, logging_steps=3, output_dir=tmp_path / "sparse") == 0
+    third, fifth = read_lines(tmp_path / "sparse" / "metrics.jsonl")
+    assert third["loss"] == pytest.approx(sum(line["loss"] for line in steps[:3]) / 3)
+    assert fifth["loss"] == pytest.approx(sum(line["loss"] for line in steps[3:]) / 2)
+
+
+def test_without_a_login_wandb_logs_offline_and_says_how_to_sync(llama, data, tmp_path):
+    no_login = {"WANDB_MODE": None, "WANDB_API_KEY": None, "NETRC": str(tmp_path / "no-netrc")}
+    done = train_process(llama, data, no_login, max_steps=3, eval_data_path=data, beta=0.25, run_name="mine")
+    (folder,) = (tmp_path / "run" / "wandb").glob("offline-run-*")
+    assert f"wandb login && wandb sync {folder}" in done.stderr
+
+    records = wandb_records(tmp_path / "run")
+    run = next(record.run for record in records if record.HasField("run"))
+    assert (run.project, run.display_name) == ("lora-dpo", "mine")
+    config = as_dict(
+        item for record in records for item in [*record.run.config.update, *record.config.update]
+    )
+    assert (config["beta"], config["bits"]) == (0.25, 32)
+
+    history = [as_dict(record.history.item) for record in records if record.HasField("history")]
+    lines = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [row["train/global_step"] for row in history] == [line["step"] for line in lines] == [1, 2, 3, 3]
+    for name in TRL_NAMES:
+        assert [row[f"train/{name}"] for row in history[:3]] == pytest.approx(
+            [line[name] for line in lines[:3]]
+        )
+        assert history[3][f"eval/{name}"] == pytest.approx(lines[3][f"eval_{name}"])
+
+
+def test_a_sweep_trial_keeps_its_identity_and_gets_its_own_folder(llama, data, tmp_path):
+    """The variables and flags are those that `wandb agent` gives a trial."""
+    (tmp_path / "sweep.yaml").write_text("wandb_version: 1\nbeta:\n  value: 0.5\n")
+    trial = {
+        "WANDB_SWEEP_ID": "sweep123",
+        "WANDB_RUN_ID": "trial456",
+        "WANDB_SWEEP_PARAM_PATH": str(tmp_path / "sweep.yaml"),
+        "WANDB_PROJECT": "manners",
+        "WANDB_NAME": "brisk-sweep-1",
+        "WANDB_TAGS": "a,b",
+        "WANDB_DIR": str(tmp_path),
+    }
+    train_process(llama, data, trial, max_steps=1, beta=0.5, output_dir="runs/beta-{beta}")
+    assert (tmp_path / "runs" / "beta-0.5" / "completed").exists()
+    run = next(record.run for record in wandb_records(tmp_path) if record.HasField("run"))
+    assert (run.sweep_id, run.run_id, run.project) == ("sweep123", "trial456", "manners")
+    assert (run.display_name, list(run.tags)) == ("brisk-sweep-1", ["a", "b"])
+
+
+def test_a_resumed_run_keeps_its_wandb_id(llama, data, tmp_path):
+    for steps in (1, 2):
+        train_process(llama, data, {}, max_steps=steps)
+    first, second = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
+    assert first.name == second.name
+
+
+def test_tensorboard_holds_the_metrics(llama, data, tmp_path):
+    assert train(llama, data, max_steps=3, report_to="tensorboard") == 0
+    events = EventAccumulator(str(tmp_path / "run" / "tensorboard" / "lora-dpo")).Reload()
+    lines = read_lines(tmp_path / "run" / "metrics.jsonl")
+    found = events.Scalars("train/rewards/margins")
+    assert [event.step for event in found] == [1, 2, 3]
+    assert [event.value for event in found] == pytest.approx([line["rewards/margins"] for line in lines])

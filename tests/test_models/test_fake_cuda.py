@@ -1,0 +1,162 @@
+"""Our forward on fake `cuda` tensors, which raise on a tensor of another device and on a host sync."""
+
+import copy
+from contextlib import contextmanager
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import models.attention
+from dpo.objectives import Scores, objective
+from dpo.reference import AdapterDisabled
+from dpo.settings import ObjectiveSettings
+from models.hardware import Card
+from models.head import STATISTICS
+from models.vision import FeatureCache
+from tests.helpers import load_scorer, ranked_rows, write_rows
+from tests.tiny import VISION_FAMILIES
+
+pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="fake cuda needs a CUDA build of torch")
+
+CUDA = torch.device("cuda", 0)
+
+
+class HostSyncError(Exception):
+    pass
+
+
+class NoCopiesThatWait(TorchFunctionMode):
+    """What fake tensors let pass: copies to the host, and copies to the card that block."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func in (torch.Tensor.to, torch.Tensor.cpu, torch.Tensor.cuda) and result.device != args[0].device:
+            if result.device.type == "cpu" or not kwargs.get("non_blocking"):
+                raise HostSyncError(f"{args[0].device} to {result.device}")
+        elif (
+            func in (torch.tensor, torch.as_tensor)
+            and result.is_cuda
+            and not isinstance(args[0], torch.Tensor)
+        ):
+            raise HostSyncError("a tensor made on the card from Python values")
+        return result
+
+
+@contextmanager
+def on_fake_card(scorer):
+    """Replace every weight, quantisation state and cached feature by a fake one on `cuda`."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(tensor):
+        return FakeTensor(mode, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), CUDA)
+
+    def fake_state(state):
+        state = copy.copy(state)
+        vars(state).update(tree_map_only(torch.Tensor, fake, vars(state)))
+        state.state2 = state.state2 and fake_state(state.state2)
+        return state
+
+    for module in scorer.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, real in tensors.items():
+                if real is not None:
+                    tensors[name] = fake(real)
+                    if isinstance(real, bnb.nn.Params4bit):
+                        tensors[name].quant_state = fake_state(real.quant_state)
+    stored = scorer.feature_cache.stored
+    stored.update(tree_map_only(torch.Tensor, fake, stored))
+    with mode, NoCopiesThatWait(), torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def load(tiny_model, tmp_path):
+    def load(family, card, **options):
+        rows = ranked_rows(tmp_path, 4, pictures=family in VISION_FAMILIES)
+        scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
+        scorer.use("shared")
+        if family in ("smolvlm", "qwen3_vl"):  # whose own towers wait for the card
+            scorer.feature_cache = FeatureCache(2**20)
+            scorer(scorer.prepare(groups))
+        scorer.card = card
+        return scorer, scorer.collate(groups)
+
+    return load
+
+
+def loss_of(scorer, batch):
+    batch = batch.to(CUDA)
+    reference = AdapterDisabled(scorer)(batch)
+    policy = scorer(batch, list(STATISTICS))
+    settings = ObjectiveSettings(loss_type="multilevel", rpo_alpha=1.0)
+    sums = objective(Scores(policy["logps"], reference, batch.turns), settings)
+    return [*policy.values(), *(part.value for part in sums.values())]
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+@pytest.mark.parametrize("family", ["llama", "mistral", "llava", "smolvlm", "gemma3"])
+def test_reference_policy_and_loss_stay_on_the_card_and_never_wait(load, family, bits):
+    scorer, batch = load(family, Card((8, 6)), bits=bits, bf16=True)
+    with on_fake_card(scorer):
+        results = loss_of(scorer, batch)
+    assert {(result.device, result.dtype) for result in tree_leaves(results)} == {(CUDA, torch.float32)}
+
+
+def test_qwen3_vl_waits_in_its_own_placing_of_features_only(load, monkeypatch):
+    scorer, batch = load("qwen3_vl", Card((8, 6)), bf16=True, bits=4)
+    stock = scorer.stock_model.model
+    monkeypatch.setattr(stock, "get_placeholder_mask", lambda ids, **_: (ids.unsqueeze(-1) == 0, None))
+    monkeypatch.setattr(stock.language_model, "_deepstack_process", lambda hidden, *_: hidden)
+    with on_fake_card(scorer):
+        assert {result.device for result in loss_of(scorer, batch)} == {CUDA}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error"),
+    [
+        (lambda x: x * x.sum().item(), DataDependentOutputException),
+        (lambda x: x[x > 0], DynamicOutputShapeException),
+        (lambda x: x.cpu(), HostSyncError),
+        (lambda x: x + torch.ones(x.shape).to(x.device), HostSyncError),
+        (lambda x: x + torch.ones(x.shape), RuntimeError),
+    ],
+)
+def test_the_fake_card_notices_mistakes(load, mistake, error):
+    scorer, batch = load("llama", Card((8, 6)))
+    scorer.stock_model.lm_head.register_forward_hook(
+        lambda module, args, output: (mistake(output), output)[1]
+    )
+    with on_fake_card(scorer), pytest.raises(error):
+        loss_of(scorer, batch)
+
+
+@pytest.mark.parametrize(
+    ("family", "card", "flags", "key_heads"),
+    [
+        ("llama", Card((8, 6)), {"bf16": True}, 2),
+        ("llama", Card((7, 5)), {"fp16": True}, 4),
+        ("llama", Card((8, 6), has_flash=False), {"bf16": True}, 4),
+        ("mistral", Card((8, 6)), {"bf16": True}, 4),
+    ],
+)
+def test_keys_are_repeated_unless_flash_takes_them(load, monkeypatch, family, card, flags, key_heads):
+    scorer, batch = load(family, card, bits=4, **flags)
+    attention, seen = models.attention.scaled_dot_product_attention, set()
+
+    def spy(query, key, value, **options):
+        seen.add((key.shape[1], query.dtype, key.dtype, value.dtype))
+        return attention(query, key, value, **options)
+
+    monkeypatch.setattr(models.attention, "scaled_dot_product_attention", spy)
+    scorer(batch)
+    assert seen == {(key_heads, scorer.dtype, scorer.dtype, scorer.dtype)}

@@ -1,0 +1,200 @@
+"""`shared` against its oracle, `concatenated`, and the oracle against stock transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import models.head
+from models.attention import Span
+from models.concatenated import PaddedRows
+from models.shared import PackedRow
+from models.vision import FeatureCache
+from tests.helpers import DEVICES, draw, gradients, load_scorer, ranked_rows, write_rows
+from tests.tiny import VISION_FAMILIES
+
+FAMILIES = ["llama", "mistral", *VISION_FAMILIES]
+TOLERANCE = {"atol": 1e-4, "rtol": 0}
+
+
+@pytest.fixture
+def load(tiny_model, tmp_path):
+    def load(family, answers=2, **options):
+        rows = ranked_rows(tmp_path, answers, pictures=family in VISION_FAMILIES)
+        return load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
+
+    return load
+
+
+def scores(scorer, forward, groups, spoil=None):
+    scorer.use(forward)
+    batch = scorer.prepare(groups)
+    assert type(batch.inputs) is {"shared": PackedRow, "concatenated": PaddedRows}[forward]
+    if spoil:
+        spoil(batch.inputs)
+    return scorer(batch)["logps"]
+
+
+def scores_and_gradients(scorer, forward, groups):
+    logps = scores(scorer, forward, groups)
+    weights = torch.randn(logps.shape, generator=torch.Generator().manual_seed(0)).to(logps.device)
+    ((logps * weights).sum() / logps.count_nonzero()).backward()
+    return logps.detach(), gradients(scorer)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("checkpointing", [True, False])
+@pytest.mark.parametrize("answers", [2, 4])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_shared_equals_concatenated_in_scores_and_gradients(load, family, answers, checkpointing, device):
+    scorer, groups = load(family, answers, gradient_checkpointing=checkpointing, device=device)
+    calls = []
+    scorer.stock_model.get_decoder().layers[0].self_attn.register_forward_pre_hook(
+        lambda module, args, kwargs: calls.append(kwargs["hidden_states"].shape[:2]), with_kwargs=True
+    )
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected, expected_gradients = scores_and_gradients(scorer, "concatenated", groups)
+        calls.clear()
+        found, found_gradients = scores_and_gradients(scorer, "shared", groups)
+
+    assert_close(found, expected, **TOLERANCE)
+    assert_close(found_gradients, expected_gradients, **TOLERANCE)
+    assert min(gradient.abs().max() for gradient in expected_gradients.values()) > 10 * TOLERANCE["atol"]
+    tokens = sum(len(group.prefix) + sum(len(answer.ids) for answer in group.answers) for group in groups)
+    assert calls == [(1, tokens)] * (2 if checkpointing else 1), "one row, no padding, each prefix once"
+
+
+def positions_run_on(row):
+    row.position_ids = torch.arange(row.input_ids.shape[1]).expand_as(row.position_ids)
+
+
+def answers_see_each_other(row):
+    prefix, first, second = row.packing.spans[:3]
+    row.packing.spans[1:3] = [Span(first.length + second.length, prefix.length)]
+
+
+def pictures_are_causal(row):
+    for span in row.packing.spans:
+        span.pictures = None
+
+
+def pictures_have_text_positions(row):
+    row.position_ids = row.position_ids[:1].expand_as(row.position_ids)
+
+
+@pytest.mark.parametrize(
+    ("family", "spoil"),
+    [
+        *((family, spoil) for family in FAMILIES for spoil in (positions_run_on, answers_see_each_other)),
+        ("gemma3", pictures_are_causal),
+        ("qwen3_vl", pictures_have_text_positions),
+    ],
+)
+def test_the_comparison_notices_broken_positions_and_masks(load, family, spoil):
+    scorer, groups = load(family)
+    difference = scores(scorer, "shared", groups, spoil) - scores(scorer, "concatenated", groups)
+    assert difference.abs().max() > 100 * TOLERANCE["atol"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_concatenated_equals_each_row_alone_through_the_stock_model(load, family):
+    scorer, groups = load(family)
+    batched = scores(scorer, "concatenated", groups)
+    for g, group in enumerate(groups):
+        for k, answer in enumerate(group.answers):
+            ids = torch.tensor([group.prefix + answer.ids])
+            fields = {
+                name: torch.tensor([v + [0] * len(answer.ids)]) for name, v in group.token_fields.items()
+            }
+            logps = scorer.model(input_ids=ids, **fields, **group.media).logits[0].log_softmax(-1)
+            expected = [logps[len(group.prefix) + i - 1, answer.ids[i]] for i in answer.scored]
+            assert_close(batched[g, k, : len(expected)], torch.stack(expected), **TOLERANCE)
+            assert not batched[g, k, len(expected) :].any()
+
+
+@pytest.mark.parametrize("bits", [32, 8, 4])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_editing_one_answer_never_moves_another(load, family, bits):
+    scorer, groups = load(family, answers=4, bits=bits)
+    before = scores(scorer, "shared", groups)
+    for k, answer in enumerate(groups[0].answers):
+        answers = [
+            replace(a, ids=[60 + token % 199 for token in a.ids]) if a is answer else a
+            for a in groups[0].answers
+        ]
+        moved = (scores(scorer, "shared", [replace(groups[0], answers=answers), *groups[1:]]) != before).any(
+            -1
+        )
+        assert moved.nonzero().tolist() == [[0, k]]
+
+
+@pytest.mark.parametrize("forward", ["shared", "concatenated"])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_group_scores_the_same_alone_and_batched(load, family, forward):
+    scorer, groups = load(family)
+    alone = torch.cat([scores(scorer, forward, [group]).double().sum(-1) for group in groups])
+    assert_close(scores(scorer, forward, groups).double().sum(-1), alone, **TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("picture", "size", "row"), [("wide", (70, 30), 0), ("small", (24, 24), 2), ("tall", (33, 61), 2)]
+)
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_recolouring_any_picture_changes_its_own_row_only(
+    load, tiny_model, tmp_path, family, picture, size, row
+):
+    scorer, groups = load(family)
+    scorer.feature_cache = FeatureCache(2**20)
+    before = scores(scorer, "shared", groups)
+    draw(tmp_path / f"{picture}.png", size, seed=9)
+    _, recoloured = load_scorer(tiny_model(family), tmp_path / "rows.jsonl")
+    change = (scores(scorer, "shared", recoloured) - before).abs().amax((1, 2))
+    assert change[row] > 0.01
+    assert change.count_nonzero() == 1
+
+
+@pytest.mark.parametrize(("budget", "tower_calls"), [(0, 4), (2**20, 2)])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_tower_runs_once_per_group_and_not_at_all_for_cached_ones(load, family, budget, tower_calls):
+    scorer, groups = load(family, answers=4)
+    expected = scores(scorer, "shared", groups)
+    scorer.feature_cache, calls = FeatureCache(budget), []
+    scorer.stock_model.get_encoder("image").register_forward_hook(lambda *_: calls.append(1))
+    for _epoch in range(2):
+        batch = scorer.prepare(groups)
+        for _pass in ("reference", "policy"):
+            assert torch.equal(scorer(batch)["logps"], expected)
+    assert len(calls) == tower_calls
+
+
+def test_the_head_sees_scored_positions_only_and_chunks_change_nothing(load, monkeypatch):
+    scorer, groups = load("llama")
+    expected = scores_and_gradients(scorer, "shared", groups)
+    monkeypatch.setattr(models.head, "CHUNK_LOGITS", 7 * scorer.stock_model.config.vocab_size)
+    assert_close(scores_and_gradients(scorer, "shared", groups), expected, atol=1e-5, rtol=0)
+
+    rows = []
+    scorer.stock_model.lm_head.register_forward_hook(lambda module, args, output: rows.append(len(output)))
+    scores(scorer, "shared", groups)
+    assert max(rows) == 7
+    assert sum(rows) == sum(len(answer.scored) for group in groups for answer in group.answers)
+
+
+def test_statistics_are_those_of_the_stock_logits(load):
+    scorer, (group, *_) = load("llama")
+    scorer.use("shared")
+    found = scorer(scorer.prepare([group]), ["mean_logit", "entropy", "is_top_token"])
+    answer = group.answers[1]
+    scorer.use("concatenated")
+    logits = scorer.model(torch.tensor([group.prefix + answer.ids])).logits[0, len(group.prefix) - 1 : -1]
+    assert_close(found["mean_logit"][0, 1, : len(logits)], logits.mean(-1))
+    assert_close(
+        found["entropy"][0, 1, : len(logits)], torch.distributions.Categorical(logits=logits).entropy()
+    )
+
+    greedy = replace(
+        group, answers=[replace(answer, ids=[int(logits[0].argmax()), int(logits[0].argmax())], turns=[0, 0])]
+    )
+    assert scorer(scorer.prepare([greedy]), ["is_top_token"])["is_top_token"][0, 0, 0] == 1
+    assert found["is_top_token"][0, 1, 0] == 0

@@ -1,0 +1,53 @@
+import shutil
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from data_utils.errors import UserError
+from tests.helpers import load_scorer
+from tests.tiny import VISION_FAMILIES
+
+
+@pytest.mark.parametrize(("bits", "layer"), [(4, bnb.nn.Linear4bit), (8, bnb.nn.Linear8bitLt)])
+@pytest.mark.parametrize("family", ["llama", *VISION_FAMILIES])
+def test_the_language_model_alone_is_quantised_and_adapted(tiny_model, data, family, bits, layer):
+    scorer, _ = load_scorer(tiny_model(family), data, bits=bits, bf16=True)
+    model = scorer.stock_model
+    layers = model.get_decoder().layers
+    quantised = {module for module in model.modules() if isinstance(module, layer)}
+    assert quantised == {module.base_layer for module in layers.modules() if hasattr(module, "lora_A")}
+    assert len(quantised) == 7 * len(layers)
+
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    assert len(trained) == 2 * len(quantised)
+    assert {weight.dtype for weight in trained} == {torch.float32}
+    frozen = {weight.dtype for weight in model.parameters() if not weight.requires_grad}
+    assert frozen == {torch.bfloat16, torch.uint8 if bits == 4 else torch.int8}, "no fp32 copies"
+
+
+@pytest.mark.parametrize(
+    ("flags", "quant_type", "nested"),
+    [({}, "nf4", True), ({"quant_type": "fp4"}, "fp4", True), ({"double_quant": False}, "nf4", False)],
+)
+def test_quantisation_flags_reach_the_weights(llama, data, flags, quant_type, nested):
+    scorer, _ = load_scorer(llama, data, bits=4, **flags)
+    state = scorer.stock_model.model.layers[0].mlp.up_proj.base_layer.weight.quant_state
+    assert (state.quant_type, state.nested) == (quant_type, nested)
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(16, torch.bfloat16), (32, torch.float32)])
+def test_unquantised_weights_have_their_bits_and_scores_are_fp32(llama, data, bits, dtype):
+    scorer, groups = load_scorer(llama, data, bits=bits)
+    assert {weight.dtype for weight in scorer.parameters() if not weight.requires_grad} == {dtype}
+    assert scorer(scorer.prepare(groups))["logps"].dtype == torch.float32
+
+
+def test_a_missing_weight_is_not_left_random(llama, data, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(UserError, match=r"model\.norm\.weight"):
+        load_scorer(folder, data)

@@ -1,0 +1,75 @@
+import logging
+
+import pytest
+import torch
+
+import models.attention
+import models.shared
+from data_utils.errors import UserError
+from models.probe import choose_forward
+from tests.helpers import DEVICES, load_scorer, ranked_rows, write_rows
+from tests.tiny import VISION_FAMILIES
+
+
+@pytest.fixture
+def load(tiny_model, tmp_path):
+    def load(family, **options):
+        rows = ranked_rows(tmp_path, 2, pictures=family in VISION_FAMILIES)
+        if family == "gpt2":  # which has no chat template
+            rows = [{"prompt": "Colour: ", "chosen": "red, I think", "rejected": "7"}]
+        scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
+        return scorer, groups[:2]
+
+    return load
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("bits", [32, 16, 4])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", *VISION_FAMILIES])
+def test_auto_takes_shared_where_it_is_right(load, family, bits, device):
+    scorer, groups = load(family, bits=bits, device=device)
+    choose_forward(scorer, groups, "auto")
+    assert scorer.forward_name == "shared"
+
+
+@pytest.mark.parametrize("bits", [32, 16])
+@pytest.mark.parametrize(
+    ("family", "reason"), [("lfm2", "editing one answer moves"), ("gemma2", "soft-capping")]
+)
+def test_auto_falls_back_and_says_why(load, caplog, family, reason, bits):
+    scorer, groups = load(family, bits=bits)
+    with caplog.at_level(logging.WARNING):
+        choose_forward(scorer, groups, "auto")
+    assert scorer.forward_name == "concatenated"
+    assert reason in caplog.text
+    assert scorer(scorer.prepare(groups))["logps"].isfinite().all()
+    with pytest.raises(UserError, match=reason):
+        choose_forward(scorer, groups, "shared")
+
+
+@pytest.mark.parametrize("bits", [32, 16])
+def test_wrong_positions_are_noticed(load, monkeypatch, bits):
+    scorer, groups = load("llama", bits=bits)
+    monkeypatch.setattr(
+        models.shared, "_prefix_positions", lambda group, _: 2 * torch.arange(len(group.prefix))[None]
+    )
+    with pytest.raises(UserError, match="differs from concatenated"):
+        choose_forward(scorer, groups, "shared")
+
+
+def test_a_window_too_long_for_the_probe_is_read_from_the_config(load, monkeypatch):
+    scorer, groups = load("mistral")
+    scorer.stock_model.config.sliding_window = 1000
+    choose_forward(scorer, groups, "shared")
+
+    mask = models.attention.Span.mask
+    monkeypatch.setattr(models.attention.Span, "mask", lambda span, window, device: mask(span, None, device))
+    with pytest.raises(UserError, match="sliding window"):
+        choose_forward(scorer, groups, "shared")
+
+
+def test_overflow_is_refused_at_start_up(load):
+    scorer, groups = load("llama", bits=16, fp16=True)
+    scorer.stock_model.lm_head.weight.data *= 1e5
+    with pytest.raises(UserError, match="--fp16 False"):
+        choose_forward(scorer, groups, "auto")

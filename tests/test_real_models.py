@@ -1,0 +1,92 @@
+"""End to end on real small models from the hub."""
+
+import json
+import math
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from tests.helpers import PUBLIC_DATA, SMOLLM, SMOLVLM, read_lines, score, train, write_rows
+
+pytestmark = pytest.mark.hub
+
+
+@torch.no_grad()
+def stock_score(model, prompt, whole):
+    """The template ends a turn with a marker and a newline. The newline is not scored."""
+    ids, start = whole["input_ids"][0, :-1], prompt["input_ids"].shape[1]
+    logps = model(**whole).logits[0].log_softmax(-1)[start - 1 : len(ids) - 1]
+    return float(logps.gather(1, ids[start:, None]).sum()), len(ids) - start
+
+
+def assert_scores_equal_stock(line, model, processor, question, answers, wrap=lambda text: text):
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    chat = [{"role": "user", "content": question}]
+    prompt = processor.apply_chat_template(chat, add_generation_prompt=True, **options)
+    wholes = [
+        processor.apply_chat_template([*chat, {"role": "assistant", "content": wrap(a)}], **options)
+        for a in answers
+    ]
+    logps, tokens = zip(*(stock_score(model, prompt, whole) for whole in wholes), strict=True)
+    assert line["tokens"] == list(tokens)
+    assert line["logps"] == pytest.approx(logps, abs=1e-3)
+
+
+@pytest.mark.parametrize("forward", ["shared", "concatenated"])
+def test_score_equals_stock_transformers_on_smollm2(tmp_path, forward):
+    rows = [
+        {
+            "prompt": "What is the capital of France?",
+            "chosen": "The capital is Paris.",
+            "rejected": "The capital is 7",
+        },
+        {
+            "prompt": "Colour: ",
+            "chosen": "red",
+            "rejected": "Ça dépend de la lumière, à vrai dire.\nPourquoi ?",
+        },
+        {"prompt": "Count to three.", "chosen": "1, 2, 3", "rejected": "No."},
+    ]
+    lines = score(SMOLLM, write_rows(tmp_path / "rows.jsonl", rows), forward=forward)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    for row, line in zip(rows, lines, strict=True):
+        assert_scores_equal_stock(line, model, tokenizer, row["prompt"], [row["chosen"], row["rejected"]])
+
+
+def test_score_equals_stock_transformers_on_smolvlm(tmp_path):
+    picture = Image.new("RGB", (640, 480), "red")
+    picture.save(tmp_path / "red.png")
+    row = {
+        "prompt": "What colour is it?",
+        "image": "red.png",
+        "chosen": "Red.",
+        "rejected": "7 shades of blue.",
+    }
+    (line,) = score(SMOLVLM, write_rows(tmp_path / "rows.jsonl", [row]), forward="shared", max_image_size=512)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, size={"longest_edge": 512})
+    question = [{"type": "image", "image": picture}, {"type": "text", "text": row["prompt"]}]
+    answers = [row["chosen"], row["rejected"]]
+    assert_scores_equal_stock(
+        line, model, processor, question, answers, lambda a: [{"type": "text", "text": a}]
+    )
+
+
+def test_smollm2_learns_politeness_in_4_bits(tmp_path):
+    path = PUBLIC_DATA / "rasbt-politeness" / "instruction-data-with-preference.json"
+    if not path.exists():
+        pytest.skip(f"needs {path.name} from rasbt/LLMs-from-scratch")
+    rows = [row for row in json.loads(path.read_text()) if row["chosen"] != row["rejected"]]
+    data, held_out = (
+        write_rows(tmp_path / "train.jsonl", rows[:96]),
+        write_rows(tmp_path / "held_out.jsonl", rows[-64:]),
+    )
+    recipe = {"bits": 4, "learning_rate": 2e-4, "lora_r": 16, "lora_alpha": 32, "max_steps": 24}
+    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    assert train(SMOLLM, data, eval_data_path=held_out, forward="shared", **recipe, **batch) == 0
+    first, *_, evaluation = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-3)
+    assert evaluation["eval_loss"] < 0.62
