@@ -41,6 +41,8 @@ class Encoder:
 
     def tokenize(self, group: Group) -> TextTokens:
         """Tokenise each answer's whole row, because tokens can fuse across the end of the prompt."""
+        if group.pictures and not self.template.multimodal:
+            raise RowError("it has a picture, but the model reads text only. Use a vision model.")
         rendered = self.template.render(group)
         self._check_placeholders(group, rendered)
         rows = [self._tokenize_row(row) for row in rendered]
@@ -91,8 +93,6 @@ class Encoder:
 
     def _check_placeholders(self, group: Group, rendered: list[Rendered]) -> None:
         if not self.template.multimodal:
-            if group.pictures:
-                raise RowError("it has a picture, but the model reads text only. Use a vision model.")
             return
         token = self.template.image_token
         for row in rendered:

@@ -46,7 +46,7 @@ class Checkpoints:
         return time.monotonic() - self.last_save >= SECONDS_BETWEEN_SAVES
 
     def save(self, step: int, stateful: dict[str, Any]) -> None:
-        """Write aside, rename, and only then prune, so that a kill at any moment leaves a whole checkpoint."""
+        """Write aside, rename, and only then prune, so that a kill always leaves a whole checkpoint."""
         self.last_save = time.monotonic()
         if not self.learner.accelerator.is_main_process:
             return

@@ -56,7 +56,7 @@ def _run(arguments: list[str]) -> None:
 
 def _usage() -> str:
     commands = "".join(f"  {name:<7}{summary}\n" for name, (_, summary) in COMMANDS.items())
-    return f"usage: lora-dpo [--version] COMMAND [flags]\n\n{commands}\n`lora-dpo COMMAND --help` lists its flags."
+    return f"usage: lora-dpo [--version] COMMAND [--help] [flags]\n\n{commands}".rstrip()
 
 
 class _AboveProgressBar(logging.Handler):

@@ -43,7 +43,7 @@ def parse_settings(kind: type[Settings], arguments: Sequence[str], program: str,
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     names = list(known)
-    nearest = difflib.get_close_matches(word, names, n=1) or [name for name in names if word in name]
+    nearest = [name for name in names if name.startswith(word)] or difflib.get_close_matches(word, names, n=1)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else " See --help."
 
 

@@ -35,7 +35,7 @@ def device_of(ranks: PartialState) -> torch.device:
 
 
 def with_launcher_precision(settings: Settings) -> Settings:
-    """`mixed_precision` in Accelerate's config file counts as --bf16 or --fp16, where the flags are silent."""
+    """Accelerate's `mixed_precision` counts as --bf16 or --fp16, where the flags are silent."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if asked == "no" or getattr(settings, asked, None):
         return settings
@@ -55,7 +55,7 @@ def build_accelerator(
     accelerator = Accelerator(
         cpu=device.type == "cpu",
         mixed_precision=MIXED_PRECISION[dtype],
-        log_with=trackers,
+        log_with=trackers or None,
         project_dir=logging_dir,
         # Buffers never change, and broadcasting them would tie all ranks to the same forwards.
         kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],

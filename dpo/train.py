@@ -34,6 +34,7 @@ def train(settings: TrainSettings) -> None:
         log.info(f"The run in {settings.output_dir} is completed. A larger step count would reopen it.")
     else:
         complete_run(run)
+        log.info(f"The adapter is in {settings.output_dir}")
     ranks.wait_for_everyone()
     ranks.destroy_process_group()
 
@@ -98,4 +99,3 @@ def complete_run(run: Run) -> None:
         save_adapter(run.learner.scorer.model, output_dir)
         run.steps.dataset.encoder.processor.save_pretrained(output_dir)
         mark_completed(output_dir)
-    log.info(f"The adapter is in {output_dir}.")

@@ -68,7 +68,7 @@ def shared_attention(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """query [1, heads, tokens, size], key and value [1, kv heads, tokens, size] -> [1, tokens, heads, size]."""
+    """query, key, value [1, heads, tokens, size] -> [1, tokens, heads, size]"""
     for name, feature in (("softcap", "soft-capping"), ("s_aux", "sinks"), ("position_bias", "biases")):
         if options.get(name) is not None:
             raise NotImplementedError(f"its attention uses {feature}")

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from itertools import cycle, islice
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -53,8 +54,8 @@ def objection_to_shared(scorer: Scorer, samples: list[EncodedGroup]) -> str:
             # Twice over, so that each group also stands behind another.
             batch, edited_batch = scorer.prepare(groups + groups), scorer.prepare(edited + groups)
             scores = _token_scores(scorer, batch)
-            assert isinstance(batch.inputs, PackedRow) and isinstance(edited_batch.inputs, PackedRow)
-            edited_batch.inputs.features = batch.inputs.features
+            row, edited_row = cast(PackedRow, batch.inputs), cast(PackedRow, edited_batch.inputs)
+            edited_row.features = row.features
             edited_scores = _token_scores(scorer, edited_batch)
     except torch.OutOfMemoryError:
         raise
@@ -71,7 +72,7 @@ def objection_to_shared(scorer: Scorer, samples: list[EncodedGroup]) -> str:
         return (
             f"it differs from concatenated by {difference:.2g} a token, against noise of {noise.mean():.2g}"
         )
-    return _unseen_window(scorer, batch.inputs)
+    return _unseen_window(scorer, row)
 
 
 def _concatenated_scores(scorer: Scorer, groups: list[EncodedGroup]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The scorer: micro-batches in, per-token log-probabilities out. This is the module that Accelerate prepares."""
+"""The scorer: micro-batches in, per-token log-probabilities out. It is the module Accelerate prepares."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

@@ -131,7 +131,7 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("--data_path missing.jsonl", "missing.jsonl: No such file"),
         ("--eval_data_path missing.jsonl", "missing.jsonl: No such file"),
         ("--data_path malformed.jsonl", "malformed.jsonl, row 1 (line 2): no 'rejected'"),
-        ("--eval_data_path picture.jsonl", "picture.jsonl, row 0 (line 1): it has a picture"),
+        ("--eval_data_path picture.jsonl", "picture.jsonl, row 0: it has a picture"),
         ("--image_folder missing", "missing is not a folder"),
         ("--model_name_or_path ./no/such/model", "--model_name_or_path ./no/such/model is not a folder"),
         ("--model_name_or_path foreign", "has no config.json"),

@@ -80,7 +80,11 @@ def on_fake_card(scorer):
 
 
 @pytest.fixture
-def load(tiny_model, tmp_path):
+def load(tiny_model, tmp_path, monkeypatch):
+    # Or torch would switch CUDA's autocast off, seeing no card.
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+
     def load(family, card, **options):
         rows = ranked_rows(tmp_path, 4, pictures=family in VISION_FAMILIES)
         scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
