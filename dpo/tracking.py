@@ -26,7 +26,7 @@ STEP_AXIS = "train/global_step"
 
 def tracker_names(settings: TrainSettings) -> list[str]:
     """Accelerate would leave out a tracker that is not installed, in silence."""
-    names = sorted(set(settings.report_to) - {"none"})
+    names: list[str] = sorted(set(settings.report_to) - {"none"})
     for name in names:
         if find_spec(name) is None:
             raise UserError(f"--report_to {name} needs `pip install {name}`. Or set --report_to none.")
