@@ -5,6 +5,7 @@ torch and peft are imported where they are used, so that `--help` can read the s
 
 from __future__ import annotations
 
+import json
 import re
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# By default PEFT only warns of keys that do not match, and reads through the first GPU, whichever is ours.
+LOADING = {"strict_adapter_check": "error", "torch_device": "cpu"}
 
 
 class LoraSettings(BaseModel, title="adapter"):
@@ -27,7 +30,7 @@ class LoraSettings(BaseModel, title="adapter"):
 
 
 class AdapterError(ValueError):
-    """The stored adapter does not fit the model."""
+    """The stored adapter cannot be used. The message reads on from the adapter's name."""
 
 
 def attach_adapter(model: PreTrainedModel, settings: LoraSettings) -> PeftModel:
@@ -75,16 +78,30 @@ def save_adapter(model: PeftModel, folder: Path) -> None:
             (Path(aside) / name).replace(folder / name)
 
 
+def check_adapter(folder: Path) -> None:
+    """What can be checked without the model."""
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if not (folder / name).is_file():
+            raise AdapterError(f"has no {name}. Name a finished run's folder, or a checkpoint-N.")
+    try:
+        kind = json.loads((folder / ADAPTER_CONFIG).read_bytes())["peft_type"]
+    except (ValueError, KeyError, TypeError):
+        raise AdapterError(f"has a damaged {ADAPTER_CONFIG}.") from None
+    if kind != "LORA":
+        raise AdapterError(f"is a {kind} adapter. Only LoRA adapters are supported.")
+
+
 def load_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
     """A stored adapter, frozen, on a bare model."""
     from peft import PeftModel
+    from safetensors import SafetensorError
 
     try:
-        return PeftModel.from_pretrained(model, str(folder), strict_adapter_check="error")
-    except (RuntimeError, ValueError) as error:
-        raise AdapterError(" ".join(str(error).split())[:240]) from None
+        return PeftModel.from_pretrained(model, str(folder), **LOADING)
+    except (RuntimeError, ValueError, SafetensorError) as error:
+        raise AdapterError(f"does not fit the model: {' '.join(str(error).split())[:240]}") from None
 
 
 def restore_adapter(model: PeftModel, folder: Path) -> None:
     """Put stored weights into the adapter that is being trained."""
-    model.load_adapter(str(folder), model.active_adapter, is_trainable=True, strict_adapter_check="error")
+    model.load_adapter(str(folder), model.active_adapter, is_trainable=True, **LOADING)

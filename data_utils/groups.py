@@ -1,25 +1,36 @@
-"""The group: one prompt, its pictures, and K answers, best first. As read, and as tokens."""
+"""The group: one prompt, its media, and K answers, best first. As read, and as tokens."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-# {"role": ..., "content": ...}. Content is a string, or a list of {"type": "text" | "image"} parts.
+# {"role": ..., "content": ...} and whatever else the file gave, such as tool_calls. Content is a string,
+# or where there is media a list of {"type": "text" | "image" | "video"} parts.
 Message = dict[str, Any]
+Kind = Literal["image", "video"]
+KINDS: tuple[Kind, ...] = ("image", "video")
 
 UNSCORED = -1
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a row came from. `row` counts rows from 0; `line` counts a JSON Lines file's lines from 1."""
+    """Where a row came from. `row` counts a file's rows from 0; `line` counts its lines from 1."""
 
-    path: Path
+    file: str
     row: int
     line: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.path}, row {self.row}" + (f" (line {self.line})" if self.line else "")
+        return f"{self.file}, row {self.row}" + (f" (line {self.line})" if self.line else "")
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: Kind
+    source: str | bytes  # a path, or the file's content
+
+    def __str__(self) -> str:
+        return self.source if isinstance(self.source, str) else f"the embedded {self.kind}"
 
 
 @dataclass(frozen=True)
@@ -27,9 +38,26 @@ class Group:
     origin: Origin
     prompt: list[Message]
     answers: list[list[Message]]  # each starts and ends with an assistant turn
-    pictures: list[Path] = field(default_factory=list)
-    plain: bool = False  # written as bare strings, which may already hold a template
+    media: list[Media] = field(default_factory=list)
+    scores: list[float] | None = None
+    label: bool | None = None  # of a lone answer: whether it is a good one
+    tools: list[Any] | None = None
+    # "strings" may already hold a template; "raw" is one text cut in two, which no template would fit.
+    written_as: Literal["messages", "strings", "raw"] = "messages"
+    layout: str = ""
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+
+    @property
+    def ranks(self) -> list[int]:
+        """Per answer, how many are better. Answers with equal scores share a rank."""
+        return (
+            list(range(len(self.answers)))
+            if self.scores is None
+            else list(map(self.scores.index, self.scores))
+        )
+
+    def media_of(self, kind: Kind) -> list[Media]:
+        return [item for item in self.media if item.kind == kind]
 
 
 @dataclass(frozen=True)
@@ -38,6 +66,9 @@ class EncodedAnswer:
 
     ids: list[int]
     turns: list[int]  # per token: its assistant turn, from 0, or UNSCORED
+    rank: int = 0
+    score: float | None = None
+    label: bool | None = None
 
     @property
     def scored(self) -> list[int]:
@@ -56,5 +87,5 @@ class EncodedGroup:
     # and are 0 on answers; media fields (such as pixel_values) are as the processor gave them.
     token_fields: dict[str, list[int]] = field(default_factory=dict)
     media: dict[str, Any] = field(default_factory=dict)
-    media_key: str = ""  # equal for equal pictures
+    media_key: str = ""  # equal for equal pixels
     columns: dict[str, Any] = field(default_factory=dict)

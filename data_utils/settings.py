@@ -1,25 +1,155 @@
-"""Settings of reading and encoding."""
+"""Settings of reading, selecting and encoding rows."""
 
+import json
+import os
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from data_utils import limits
+
+LayoutName = Literal[
+    "pair", "implicit", "amp", "openai", "ms-swift", "rlhf-v", "rated", "list", "unpaired", "sft"
+]  # fmt: skip
+DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
-class DataSettings(BaseModel, title="data"):
-    data_path: Path = Field(description="JSON or JSON Lines file of prompts with better and worse answers.")
-    image_folder: Path | None = Field(
-        None, description="Folder that picture paths start from. By default, that of the data file."
+def is_hub_name(source: str) -> bool:
+    """`owner/name`, unless it is, or looks like, something on disk."""
+    like_a_file = source.lower().endswith((*DATA_SUFFIXES, ".gz", ".yaml", ".yml", ".txt"))
+    return (
+        bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source))
+        and not like_a_file
+        and not Path(source).parent.exists()
     )
+
+
+def _absolute_unless_on_hub(source: Any) -> Any:
+    """So that a stored run means the same from any working folder."""
+    if (
+        not isinstance(source, str | Path)
+        or not str(source)
+        or is_hub_name(str(source))
+        or "://" in str(source)
+    ):
+        return source
+    return str(Path(os.path.expanduser(source)).absolute())
+
+
+def _assignments(value: Any, separator: str | None) -> Any:
+    """["a=b", "c=d"] as a dict. With a separator, "a=b,c=d" too."""
+    if not isinstance(value, str | list):
+        return value
+    words = [value] if isinstance(value, str) else [str(word) for word in value]
+    items = [item for word in words for item in (word.split(separator) if separator else [word]) if item]
+    if not all("=" in item.strip("=") for item in items):
+        raise ValueError("should be written as NAME=VALUE")
+    return {name.strip(): target.strip() for name, target in (item.split("=", 1) for item in items)}
+
+
+class SourceSettings(BaseModel, title="data"):
+    data_path: str = Field(
+        min_length=1,
+        description="A JSON, JSON Lines, CSV, TSV or Parquet file, a folder, a glob, a YAML mixture, or a "
+        "Hugging Face data set by name or saved to disk.",
+    )
+    dataset_config: str | None = Field(None, description="Config of a Hugging Face data set.")
+    dataset_split: str | None = Field(None, description="Split to read. By default train, or the only one.")
+    layout: LayoutName | None = Field(None, description="The rows' layout, where the content allows several.")
+    columns: dict[str, str] = Field({}, description="Our names for your columns: chosen=good,rejected=bad.")
     num_levels: int | None = Field(
         None, ge=2, description="Use each row's best K answers only. By default, all that it has."
     )
+    skip_bad_rows: bool = Field(
+        False, description="Drop and list malformed rows and those with broken media."
+    )
+
+    _absolute = field_validator("data_path", mode="before")(_absolute_unless_on_hub)
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _read_columns(cls, value: Any) -> Any:
+        return _assignments(value, ",")
+
+
+class MediaSettings(BaseModel, title="pictures and video"):
+    image_folder: Path | None = Field(
+        None,
+        description="Where picture paths start. By default the data file's folder, then the working one.",
+    )
+    video_folder: Path | None = Field(None, description="Where video paths start, with the same default.")
+    path_map: dict[str, str] = Field({}, description="OLD=NEW, one or more: mend the start of media paths.")
+    max_image_size: int = Field(1024, ge=16, description="Longest edge of a picture or a frame, in pixels.")
+    max_pixels: int | None = Field(None, ge=256, description="Most pixels in a picture or a frame.")
+    video_fps: float = Field(1.0, gt=0, description="Frames sampled per second of video.")
+    frames_upbound: int = Field(
+        16,
+        ge=0,
+        le=limits.SAMPLED_FRAMES,
+        description="Most frames of a video, spread evenly. 0 is no bound.",
+    )
+    frame_folder_fps: float = Field(2.0, gt=0, description="The rate assumed for a folder of frames.")
+    video_timeout: float = Field(30.0, gt=0, description="Seconds that a decoder may spend on one clip.")
+
+    @field_validator("path_map", mode="before")
+    @classmethod
+    def _read_path_map(cls, value: Any) -> Any:
+        return _assignments(value, None)
+
+
+class TokenSettings(BaseModel, title="templates and lengths"):
     template: Literal["auto", "none"] = Field(
         "auto",
         description="auto puts plain strings into the model's chat template, unless it has none or the "
         "text is already templated. none takes them as they are.",
     )
-    model_max_length: int = Field(
-        4096, ge=2, description="Most tokens in a prompt plus one answer. Longer answers lose their end."
+    system_prompt: str | None = Field(None, description="System prompt for the rows that have none.")
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description='Variables of the chat template, as JSON: {"enable_thinking": false}.'
     )
-    max_image_size: int = Field(1024, ge=16, description="Longest edge of a picture, in pixels.")
+    model_max_length: int = Field(4096, ge=2, description="Most tokens in a prompt plus one answer.")
+    max_prompt_length: int | None = Field(None, ge=1, description="Most tokens in a prompt, media included.")
+    max_completion_length: int | None = Field(None, ge=1, description="Most tokens in an answer.")
+    truncation_mode: Literal["keep_end", "keep_start"] = Field(
+        "keep_end", description="Which part of a long prompt's text stays. Answers always keep their start."
+    )
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _read_json(cls, value: Any) -> Any:
+        text = " ".join(map(str, value)) if isinstance(value, list) else value
+        try:
+            return json.loads(text) if isinstance(text, str) else text
+        except json.JSONDecodeError:
+            raise ValueError("should be JSON, such as '{\"enable_thinking\": false}'") from None
+
+
+class DataSettings(SourceSettings, MediaSettings, TokenSettings):
+    """All that decides what a row becomes."""
+
+
+class SelectionSettings(BaseModel, title="subsets and held-out rows"):
+    eval_data_path: str | None = Field(None, description="Held-out rows, in any form that data_path takes.")
+    eval_split: str | None = Field(
+        None, description="Held-out split of eval_data_path, or else of data_path."
+    )
+    eval_ratio: float | None = Field(None, gt=0, lt=1, description="Share of data_path's rows to hold out.")
+    max_train_samples: int | None = Field(None, ge=1, description="Train on a random subset of this size.")
+    max_eval_samples: int | None = Field(None, ge=1, description="Evaluate on a random subset of this size.")
+    seed: int = Field(42, ge=0, lt=2**32, description="Seed of subsets, data order and the adapter's start.")
+
+    _absolute_eval = field_validator("eval_data_path", mode="before")(_absolute_unless_on_hub)
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_data_path or self.eval_split or self.eval_ratio)
+
+    @model_validator(mode="after")
+    def _one_kind_of_held_out_rows(self) -> Self:
+        if self.eval_ratio and (self.eval_data_path or self.eval_split):
+            raise ValueError("--eval_ratio cannot stand beside --eval_data_path or --eval_split. Keep one.")
+        if self.max_eval_samples and not self.holds_out:
+            raise ValueError("--max_eval_samples needs --eval_data_path, --eval_split or --eval_ratio.")
+        return self

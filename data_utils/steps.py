@@ -1,13 +1,13 @@
 """Which groups make each optimiser step, and each rank's share of them."""
 
 import math
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from data_utils.dataset import Dataset
 from data_utils.groups import EncodedGroup
+from data_utils.ordering import shuffled
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,7 @@ def plan_step(dataset: Dataset, indices: Sequence[int], split: Split) -> Step:
     share = list(indices[split.rank :: split.ranks])
     largest_share = math.ceil(len(indices) / split.ranks)
     plan = [share[start : start + split.batch_size] for start in range(0, largest_share, split.batch_size)]
-    entries = [dataset.entries[index] for index in indices]
-    counts = {
-        "groups": len(entries),
-        "tokens": sum(sum(entry.scored_tokens) for entry in entries),
-        "chosen_tokens": sum(entry.scored_tokens[0] for entry in entries),
-        "input_tokens": sum(entry.prefix_length + n for entry in entries for n in entry.answer_lengths),
-    }
-    return Step(dataset, plan, counts)
+    return Step(dataset, plan, dataset.counts(indices))
 
 
 class StepSource:
@@ -65,16 +58,11 @@ class StepSource:
 
     def __iter__(self) -> Iterator[Step]:
         for epoch in count(self.position // self.steps_per_epoch):
-            order = self._order(epoch)
+            order = shuffled(len(self.dataset), f"{self.seed}:{epoch}")
             first = self.position % self.steps_per_epoch * self.groups_per_step
             for start in range(first, len(order), self.groups_per_step):
                 self.position += 1
                 yield plan_step(self.dataset, order[start : start + self.groups_per_step], self.split)
-
-    def _order(self, epoch: int) -> list[int]:
-        # Python keeps random()'s sequence the same in every version, but not shuffle()'s.
-        draws = random.Random(f"{self.seed}:{epoch}")
-        return sorted(range(len(self.dataset)), key=lambda _: draws.random())
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position}

@@ -1,4 +1,4 @@
-"""The start that `train` and `score` have in common: all that is known of a model before its weights."""
+"""The start that commands have in common: all that is known of a model before its weights."""
 
 import logging
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from data_utils.dataset import Dataset
-from data_utils.encoding import Encoder
-from dpo.launch import with_launcher_precision
+from data_utils.settings import DataSettings
+from data_utils.tokens.encoding import Encoder
 from dpo.settings import ScoreSettings, TrainSettings
 from models.hardware import card_of, compute_dtype
 from models.loading import load_config, load_model, load_processor
@@ -31,10 +31,13 @@ class Backbone:
     def load_weights(self) -> Any:
         return load_model(self.settings, self.config, self.device, self.dtype)
 
-    def scorer_for(self, model: Any, dataset: Dataset) -> Scorer:
+    def scorer_for(self, model: Any, datasets: list[Dataset]) -> Scorer:
         """Wrap the loaded model, with or without an adapter, and choose its forward on real groups."""
         scorer = Scorer(model, self.dtype, card_of(self.device))
-        choose_forward(scorer, dataset.shortest_of_each_kind(), self.settings.forward)
+        by_kind = {
+            kind: group for data in datasets[::-1] for kind, group in data.shortest_of_each_kind().items()
+        }
+        choose_forward(scorer, list(by_kind.values()), self.settings.forward)
         place = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
         log.info(
             f"{self.settings.model_name_or_path} in {self.settings.bits} bits on {place}, computing in "
@@ -46,8 +49,14 @@ class Backbone:
 def inspect_model(settings: TrainSettings | ScoreSettings, device: torch.device) -> Backbone:
     if not log.isEnabledFor(logging.INFO):
         transformers.logging.disable_progress_bar()
-    config = load_config(settings.model_name_or_path)
-    dtype = compute_dtype(card_of(device), with_launcher_precision(settings), config.model_type)
-    processor = load_processor(settings.model_name_or_path, config)
+    config, encoder = load_encoder(settings.model_name_or_path, settings)
+    return Backbone(
+        settings, config, encoder, device, compute_dtype(card_of(device), settings, config.model_type)
+    )
+
+
+def load_encoder(name: str, settings: DataSettings) -> tuple[Any, Encoder]:
+    """The model's config, and the encoder for its processor."""
+    config = load_config(name)
     max_positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return Backbone(settings, config, Encoder(processor, settings, max_positions), device, dtype)
+    return config, Encoder(load_processor(name, config), settings, max_positions)

@@ -80,7 +80,7 @@ class Checkpoints:
                 f"{folder} is damaged ({first_line(error)}). Move it away to resume from the one before."
             ) from None
         if state["reference"] != self.learner.reference.identity:
-            raise UserError(f"{folder} was trained against another reference ({state['reference']}).")
+            raise UserError(f"{folder} was trained on other base weights. Choose another --output_dir.")
         for name, part in stateful.items():
             part.load_state_dict(state[name])
         log.info(f"Resuming from {folder}.")

@@ -12,14 +12,19 @@ from tqdm import tqdm
 from data_utils.errors import UserError
 from dpo import __version__
 from dpo.flags import parse_settings, suggestion
-from dpo.settings import DemoSettings, ScoreSettings, TrainSettings
+from dpo.settings import CheckSettings, DemoSettings, ScoreSettings, TrainSettings
 
 # Command `x` is the function `x` in the module `dpo.x`.
 COMMANDS: dict[str, tuple[type[BaseModel], str]] = {
     "demo": (DemoSettings, "Teach a small vision-language model a preference, with no flags."),
     "train": (TrainSettings, "Train an adapter. The same command again resumes."),
+    "check": (CheckSettings, "Audit data, without loading any weights."),
     "score": (ScoreSettings, "Write the log-probability of each answer in a file."),
 }
+OUT_OF_MEMORY = (
+    "the GPU ran out of memory. Lower --per_device_train_batch_size and raise --gradient_accumulation_steps "
+    "alike, which resumes the same run; or lower --model_max_length, --max_image_size or --frames_upbound."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,6 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except FloatingPointError as error:
         print(f"lora-dpo: stopped: {error}", file=sys.stderr)
+        return 1
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not imported here
+            raise
+        print(f"lora-dpo: stopped: {OUT_OF_MEMORY}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("lora-dpo: interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)

@@ -8,6 +8,7 @@ import logging
 import random
 import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 from PIL import Image, ImageDraw
@@ -53,7 +54,11 @@ def demo(settings: DemoSettings) -> None:
     training = TrainSettings.model_validate(
         {"model_name_or_path": MODEL, "seed": settings.seed} | files | RECIPE
     )
-    run = prepare_run(training, join_ranks())
+    with ExitStack() as held:
+        _run_and_report(training, prepare_run(training, join_ranks(), held))
+
+
+def _run_and_report(training: TrainSettings, run: Run | None) -> None:
     if run is None:
         print(f"This demo is completed, and its adapter is in {training.output_dir}. Try another --seed.")
         return
@@ -105,7 +110,8 @@ def _draw_part(colour: str, draws: random.Random) -> Image.Image:
 
 def _answers(run: Run, held_out: Step) -> list[str]:
     encoder = held_out.dataset.encoder
-    prompts = [encoder.encode_prompt(entry.group) for entry in held_out.dataset.entries[:PARTS_SHOWN]]
+    assert encoder is not None
+    prompts = [encoder.encode_prompt(held_out.dataset.group(index)) for index in range(PARTS_SHOWN)]
     answers = [generate(run.learner.scorer, prompt, max_new_tokens=12) for prompt in prompts]
     return [encoder.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in answers]
 

@@ -11,10 +11,18 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from data_utils.errors import UserError
+from dpo.settings import TrainSettings
 
 Settings = TypeVar("Settings", bound=BaseModel)
 
 ALIASES = {"adapter_path": "adapter"}
+# A flag wins over the file also where the file has a setting that would take its place.
+OVERRULED_BY = {
+    "num_train_epochs": "max_steps",
+    "warmup_ratio": "warmup_steps",
+    "bf16": "fp16",
+    "fp16": "bf16",
+}
 # A run's run_config.yaml holds these besides its settings, and is a valid --config.
 RECORD_KEYS = ("format_version", "resolved")
 
@@ -35,6 +43,9 @@ def parse_settings(kind: type[Settings], arguments: Sequence[str], program: str,
         raise UserError(f"Unknown flag --{name}.{suggestion(name, kind.model_fields, '--')}")
     flags = vars(parsed)
     from_file = _read_config(Path(flags.pop("config")), kind) if "config" in flags else {}
+    for flag, overruler in OVERRULED_BY.items():
+        if flag in flags:
+            from_file.pop(overruler, None)
     try:
         return kind.model_validate(from_file | flags)
     except ValidationError as error:
@@ -44,7 +55,9 @@ def parse_settings(kind: type[Settings], arguments: Sequence[str], program: str,
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     names = list(known)
     nearest = [name for name in names if name.startswith(word)] or difflib.get_close_matches(word, names, n=1)
-    return f" Did you mean {prefix}{nearest[0]}?" if nearest else " See --help."
+    return (
+        f" Did you mean {' or '.join(prefix + name for name in nearest[:3])}?" if nearest else " See --help."
+    )
 
 
 def _with_underscores(word: str) -> str:
@@ -70,12 +83,16 @@ def _build_parser(kind: type[BaseModel], program: str, summary: str) -> _Parser:
 def _argument_options(field: FieldInfo) -> dict[str, Any]:
     """argparse only collects words. Types and bounds are pydantic's to check, for files and flags alike."""
     note = " Required." if field.is_required() else ""
-    if not field.is_required() and field.default is not None:
+    if not field.is_required() and field.default not in (None, {}):
         note = f" Default: {' '.join(field.default) if isinstance(field.default, list) else field.default}."
     options: dict[str, Any] = {"help": f"{field.description}{note}", "metavar": "X"}
     annotation = field.annotation
     if annotation in (bool, bool | None):
         return options | {"nargs": "?", "const": True, "metavar": "True|False"}
+    if get_origin(annotation) is dict:
+        return options | {"nargs": "+", "action": "extend"}
+    if type(None) in get_args(annotation):
+        annotation = get_args(annotation)[0]
     if get_origin(annotation) is list:
         options["nargs"], annotation = "+", get_args(annotation)[0]
     if get_origin(annotation) is Literal:
@@ -94,12 +111,14 @@ def _read_config(path: Path, kind: type[BaseModel]) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"--config {path} must hold lines of `setting: value`.")
     values = {}
+    # A run's config file also serves the commands that take only some of its settings.
+    passed_over = (*RECORD_KEYS, *TrainSettings.model_fields)
     for key, value in content.items():
         name = str(key).replace("-", "_")
         name = ALIASES.get(name, name)
         if name in kind.model_fields:
             values[name] = value
-        elif name not in RECORD_KEYS:
+        elif name not in passed_over:
             raise UserError(f"Unknown key '{key}' in {path}.{suggestion(name, kind.model_fields)}")
     return values
 
@@ -110,4 +129,5 @@ def _describe(problem: Any) -> str:
     flag = f"--{problem['loc'][0]}"
     if problem["type"] == "missing":
         return f"{flag} is required."
-    return f"{flag} {problem['input']}: {problem['msg'].replace('Input should', 'should')}."
+    value = " ".join(map(str, problem["input"])) if isinstance(problem["input"], list) else problem["input"]
+    return f"{flag} {value}: {problem['msg'].removeprefix('Value error, ').removeprefix('Input ')}."

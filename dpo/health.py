@@ -40,17 +40,19 @@ class Health:
 
     def _count_skip(self, number: int) -> None:
         self.skipped += 1
+        self.skipped_in_a_row += 1
         scaler = self.learner.accelerator.scaler
-        # fp16's loss scale starts too high on purpose, and halves at each skip until gradients fit.
-        finding_scale = scaler is not None and scaler.get_scale() > 1
-        self.skipped_in_a_row += not finding_scale
-        note = f" The fp16 loss scale is now {scaler.get_scale():g}." if finding_scale else ""
+        note = "" if scaler is None else f" The fp16 loss scale is now {scaler.get_scale():g}."
         log.warning(f"Step {number} was skipped: its gradient is not finite.{note}")
-        if self.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
-            remedy = "Set --fp16 False" if scaler is not None else "Lower --learning_rate"
+        # fp16's loss scale starts too high on purpose, and halves at each skip. Below 1, gradients vanish.
+        if scaler is not None and scaler.get_scale() < 1:
+            raise FloatingPointError(
+                "The model keeps overflowing in fp16. Set --fp16 False, with a new --output_dir."
+            )
+        if scaler is None and self.skipped_in_a_row >= MOST_SKIPS_IN_A_ROW:
             raise FloatingPointError(
                 f"{MOST_SKIPS_IN_A_ROW} steps in a row, up to step {number}, had no finite gradient. "
-                f"{remedy}, with a new --output_dir."
+                "Lower --learning_rate, with a new --output_dir."
             )
 
     def state_dict(self) -> dict[str, int]:

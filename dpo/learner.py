@@ -61,7 +61,7 @@ class Learner:
         batch = self.scorer.prepare(micro_batch.groups)
         reference = self.reference(batch)
         policy = self.policy(batch, LOGGED_STATISTICS)
-        scores = Scores(policy["logps"], reference, batch.turns)
+        scores = Scores(policy["logps"], reference, batch.turns, batch.ranks)
         sums = objective(scores, self.settings) | _token_metrics(policy, scores)
         share = {name: part.value * (micro_batch.weight / counts[part.per]) for name, part in sums.items()}
         terms = [part.weight * share[name] for name, part in sums.items() if part.weight]
@@ -86,8 +86,8 @@ def _token_metrics(policy: dict[str, Tensor], scores: Scores) -> dict[str, Sum]:
     lengths = (scores.turns >= 0).sum(-1).clamp(min=1)
     better, worse = sides(policy["mean_logit"].sum(-1) / lengths)
     return {
-        "logits/chosen": Sum(over_pairs(better, scores.answers)),
-        "logits/rejected": Sum(over_pairs(worse, scores.answers)),
+        "logits/chosen": Sum(over_pairs(better, scores.pairs)),
+        "logits/rejected": Sum(over_pairs(worse, scores.pairs)),
         "entropy": Sum(policy["entropy"].sum(), "tokens"),
         "mean_token_accuracy": Sum(policy["is_top_token"][:, 0].sum(), "chosen_tokens"),
     }

@@ -30,6 +30,7 @@ class Run:
 
 def run_steps(run: Run) -> None:
     learner, settings, done = run.learner, run.learner.settings, run.steps.position
+    _evaluate_if_due(run, done)  # the run may have stopped between a save and its evaluation
     for number, step in enumerate(islice(run.steps, run.total_steps - done), start=done + 1):
         started, last = time.perf_counter(), number == run.total_steps
         learning_rate = learning_rate_at(number, run.total_steps, settings)
@@ -45,7 +46,12 @@ def run_steps(run: Run) -> None:
             run.tracker.log_steps(
                 number, learning_rate=learning_rate, epoch=epoch, skipped_steps=run.health.skipped
             )
-        if run.held_out is not None and (last or (settings.eval_steps and number % settings.eval_steps == 0)):
-            run.tracker.log_evaluation(number, learner.evaluate(run.held_out))
-        if run.checkpoints.is_due(number) or last:
+        if last or run.checkpoints.is_due(number):
             run.checkpoints.save(number, run.stateful())
+        _evaluate_if_due(run, number)  # after the save, so that its failure loses nothing
+
+
+def _evaluate_if_due(run: Run, step: int) -> None:
+    every = run.learner.settings.eval_steps or run.total_steps
+    if run.held_out is not None and step and (step % every == 0 or step == run.total_steps):
+        run.tracker.log_evaluation(step, run.learner.evaluate(run.held_out))

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from data_utils.groups import UNSCORED
 from dpo.settings import ObjectiveSettings
 
 AMP_TURN_WEIGHT = 0.05
@@ -26,11 +25,13 @@ class Scores:
     policy: Tensor  # [G, K, L]
     reference: Tensor  # [G, K, L]
     turns: Tensor  # [G, K, L]: the token's assistant turn, from 0, or UNSCORED
+    ranks: Tensor  # [G, K]: how many answers are better, or -1 where the group has no such answer
 
     @property
-    def answers(self) -> Tensor:
-        """[G, K]: True where the group has that answer."""
-        return self.turns[..., 0] != UNSCORED
+    def pairs(self) -> Tensor:
+        """[G, K, K]: True where answer i is better than answer j. Answers with equal scores form no pair."""
+        better, worse = sides(self.ranks)
+        return (better >= 0) & (better < worse)
 
     def log_ratios(self, weights: Tensor | float = 1.0) -> Tensor:
         """[G, K]. Subtracting before summing keeps small margins between long answers from rounding away."""
@@ -51,7 +52,7 @@ def sigmoid(scores: Scores, settings: ObjectiveSettings) -> dict[str, Sum]:
 
     With more than two answers, the mean over all pairs.
     """
-    return _dpo(settings.beta * scores.log_ratios(), scores.answers)
+    return _dpo(settings.beta * scores.log_ratios(), scores.pairs)
 
 
 def multilevel(scores: Scores, settings: ObjectiveSettings) -> dict[str, Sum]:
@@ -60,8 +61,8 @@ def multilevel(scores: Scores, settings: ObjectiveSettings) -> dict[str, Sum]:
     Tokens of assistant turn t weigh 1 + 0.05 t. beta does not scale the penalty, so the loss can be negative.
     """
     ratios = scores.log_ratios(1 + AMP_TURN_WEIGHT * scores.turns)
-    penalty = -2 / scores.answers.sum(1) * ratios[:, 0]
-    return _dpo(settings.beta * ratios, scores.answers) | {"losses/penalty": Sum(penalty.sum(), weight=1.0)}
+    penalty = -2 / (scores.ranks >= 0).sum(1) * ratios[:, 0]
+    return _dpo(settings.beta * ratios, scores.pairs) | {"losses/penalty": Sum(penalty.sum(), weight=1.0)}
 
 
 LOSSES: dict[str, Callable[[Scores, ObjectiveSettings], dict[str, Sum]]] = {
@@ -76,7 +77,7 @@ def objective(scores: Scores, settings: ObjectiveSettings) -> dict[str, Sum]:
     logps = scores.policy.sum(-1)
     if settings.rpo_alpha:
         sums["nll_loss"] = Sum(-logps[:, 0].sum(), "chosen_tokens", settings.rpo_alpha)
-    return sums | _comparisons("logps", logps, scores.answers)
+    return sums | _comparisons("logps", logps, scores.pairs)
 
 
 def sides(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,20 +85,19 @@ def sides(values: Tensor) -> tuple[Tensor, Tensor]:
     return values.unsqueeze(2), values.unsqueeze(1)
 
 
-def over_pairs(values: Tensor, answers: Tensor) -> Tensor:
-    """[G, K, K] -> the mean over each group's pairs i < j, summed over groups."""
-    pairs = torch.logical_and(*sides(answers)).triu(diagonal=1)
+def over_pairs(values: Tensor, pairs: Tensor) -> Tensor:
+    """[G, K, K] -> the mean over each group's pairs, summed over groups."""
     return (torch.where(pairs, values, 0.0).sum((1, 2)) / pairs.sum((1, 2))).sum()
 
 
-def _dpo(rewards: Tensor, answers: Tensor) -> dict[str, Sum]:
+def _dpo(rewards: Tensor, pairs: Tensor) -> dict[str, Sum]:
     """rewards [G, K] = beta * log-ratio"""
     better, worse = sides(rewards)
-    loss = over_pairs(-logsigmoid(better - worse), answers)
-    return {"losses/dpo": Sum(loss, weight=1.0), **_comparisons("rewards", rewards, answers)}
+    loss = over_pairs(-logsigmoid(better - worse), pairs)
+    return {"losses/dpo": Sum(loss, weight=1.0), **_comparisons("rewards", rewards, pairs)}
 
 
-def _comparisons(name: str, values: Tensor, answers: Tensor) -> dict[str, Sum]:
+def _comparisons(name: str, values: Tensor, pairs: Tensor) -> dict[str, Sum]:
     better, worse = sides(values.detach())
     by_pair = {
         "chosen": better,
@@ -105,4 +105,4 @@ def _comparisons(name: str, values: Tensor, answers: Tensor) -> dict[str, Sum]:
         "margins": better - worse,
         "accuracies": (better > worse).float(),
     }
-    return {f"{name}/{metric}": Sum(over_pairs(pairs, answers)) for metric, pairs in by_pair.items()}
+    return {f"{name}/{metric}": Sum(over_pairs(table, pairs)) for metric, table in by_pair.items()}

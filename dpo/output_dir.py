@@ -1,29 +1,35 @@
 """Whose run a folder holds, and whether that run is finished."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
+from filelock import FileLock, Timeout
 
 from data_utils.errors import UserError
+from data_utils.settings import SelectionSettings, SourceSettings
+from data_utils.steps import StepSource
 from dpo import __version__
 from dpo.checkpoints import find_checkpoints
 from dpo.settings import OutputSettings, TrainSettings
 from dpo.storage import FORMAT_VERSION, check_version, check_writable, replacing
 
-RUN_CONFIG, COMPLETED, METRICS = "run_config.yaml", "completed", "metrics.jsonl"
+RUN_CONFIG, COMPLETED, METRICS, BAD_ROWS = "run_config.yaml", "completed", "metrics.jsonl", "bad_rows.jsonl"
 # Signs of a model or a run. Other files, such as a shell's log or the data, may share the folder.
 RESULTS = (COMPLETED, METRICS, "checkpoint-*", "adapter_*", "*.safetensors", "*.bin")
 PROCESSOR_FILES = ("config.json", "tokenizer*", "*processor_config.json", "chat_template*")
 # Settings that may change between a run and its continuation. The data counts by its content, and the
 # batch by the groups in a step.
 MAY_CHANGE = {
-    *OutputSettings.model_fields,
-    *("max_steps", "num_train_epochs", "eval_data_path", "eval_steps", "gradient_checkpointing", "forward"),
-    *("data_path", "per_device_train_batch_size", "gradient_accumulation_steps"),
-}
+    *(*OutputSettings.model_fields, *SourceSettings.model_fields, *SelectionSettings.model_fields),
+    *("max_steps", "num_train_epochs", "eval_steps", "gradient_checkpointing", "forward"),
+    *("image_folder", "video_folder", "path_map", "video_timeout"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),
+} - {"seed"}
 
 
 @dataclass(frozen=True)
@@ -31,14 +37,13 @@ class Resolved:
     """What the settings came to, stored beside them in run_config.yaml."""
 
     data_fingerprint: str
-    groups: int
     groups_per_step: int
     total_steps: int
 
-
-def count_steps(settings: TrainSettings, groups: int, groups_per_step: int) -> int:
-    steps = settings.num_train_epochs * math.ceil(groups / groups_per_step)
-    return settings.max_steps or max(1, math.ceil(round(steps, 6)))
+    @classmethod
+    def of(cls, settings: TrainSettings, steps: StepSource) -> Self:
+        by_epochs = max(1, math.ceil(round(settings.num_train_epochs * steps.steps_per_epoch, 6)))
+        return cls(steps.dataset.fingerprint(), steps.groups_per_step, settings.max_steps or by_epochs)
 
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
@@ -48,6 +53,7 @@ def read_run_config(folder: Path) -> dict[str, Any] | None:
     try:
         stored = yaml.safe_load(path.read_bytes())
         check_version(stored, path)
+        stored["resolved"] = Resolved(*(stored["resolved"][name] for name in Resolved.__annotations__))
     except (yaml.YAMLError, KeyError, TypeError):
         raise UserError(
             f"{path} is damaged, or was not written by lora-dpo. Choose another folder."
@@ -55,8 +61,8 @@ def read_run_config(folder: Path) -> dict[str, Any] | None:
     return stored
 
 
-def earlier_run(settings: TrainSettings, data_fingerprint: str, groups_per_step: int) -> Resolved | None:
-    """The record of this same run, if the folder holds it. Refuses a folder that holds anything else."""
+def earlier_run(settings: TrainSettings) -> Resolved | None:
+    """The record of a run with these settings, if the folder holds one. Refuses a folder with anything else."""
     folder = settings.output_dir
     check_writable(folder, "--output_dir")
     stored = read_run_config(folder)
@@ -68,46 +74,61 @@ def earlier_run(settings: TrainSettings, data_fingerprint: str, groups_per_step:
         return None
     if not _first_match(folder, RESULTS):
         return None  # it failed before its first step, so there is nothing to lose
-    resolved = Resolved(**{name: stored["resolved"][name] for name in Resolved.__annotations__})
     changes = [
         f"--{name} was {was}, now {now}"
         for name, now in settings.model_dump(mode="json").items()
         if name not in MAY_CHANGE
         and (was := stored.get(name, TrainSettings.model_fields[name].default)) != now
     ]
-    if resolved.data_fingerprint != data_fingerprint:
-        changes.append(f"the rows of {settings.data_path} are not those it was trained on")
-    if resolved.groups_per_step != groups_per_step:
-        changes.append(f"a step had {resolved.groups_per_step} groups, now {groups_per_step}")
     if changes:
-        raise UserError(
-            f"--output_dir {folder} holds another run: {'; '.join(changes)}. "
-            "Choose another folder, or restore the settings to resume it."
+        raise _another_run(folder, "; ".join(changes))
+    return stored["resolved"]
+
+
+def is_finished(settings: TrainSettings, wanted: Resolved) -> bool:
+    """Whether the folder's run leaves nothing to do. Refuses one that cannot go on to become this run."""
+    folder, earlier = settings.output_dir, earlier_run(settings)
+    if earlier is None:
+        return False
+    if earlier.data_fingerprint != wanted.data_fingerprint:
+        raise _another_run(
+            folder, f"the rows or media of {settings.data_path} are not those it was trained on"
         )
-    return resolved
-
-
-def is_finished(settings: TrainSettings, earlier: Resolved) -> bool:
-    """Whether the earlier run leaves nothing to do. Refuses a step count that it cannot go on to."""
-    folder = settings.output_dir
-    wanted = count_steps(settings, earlier.groups, earlier.groups_per_step)
+    if earlier.groups_per_step != wanted.groups_per_step:
+        raise _another_run(
+            folder, f"a step had {earlier.groups_per_step} groups, now {wanted.groups_per_step}"
+        )
     saved = max(find_checkpoints(folder), default=0)
     if (folder / COMPLETED).exists():
-        if wanted > earlier.total_steps and not saved:
+        if wanted.total_steps > earlier.total_steps and not saved:
             raise UserError(
                 f"The completed run in {folder} has no checkpoint to go on from. Choose another folder."
             )
-        return wanted <= earlier.total_steps
-    if wanted < saved:
+        return wanted.total_steps <= earlier.total_steps
+    if wanted.total_steps < saved:
         raise UserError(
-            f"The run in {folder} is at step {saved}, past the {wanted} asked for. Raise --max_steps."
+            f"The run in {folder} is at step {saved}, past the {wanted.total_steps} asked for. "
+            "Raise --max_steps."
         )
     return False
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system gives the lock up when its process dies, so a dead run never blocks a restart."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"--output_dir {folder} holds another run, which is still going. Choose another folder."
+        ) from None
+    with lock:
+        yield
+
+
 def open_run(settings: TrainSettings, resolved: Resolved) -> None:
     folder = settings.output_dir
-    folder.mkdir(parents=True, exist_ok=True)
     (folder / COMPLETED).unlink(missing_ok=True)
     record = {"format_version": FORMAT_VERSION, **settings.model_dump(mode="json")}
     with replacing(folder / RUN_CONFIG) as file:
@@ -118,6 +139,13 @@ def open_run(settings: TrainSettings, resolved: Resolved) -> None:
 
 def mark_completed(folder: Path) -> None:
     (folder / COMPLETED).touch()
+
+
+def _another_run(folder: Path, difference: str) -> UserError:
+    return UserError(
+        f"--output_dir {folder} holds another run: {difference}. Choose another folder, "
+        "or undo the change to resume it."
+    )
 
 
 def _first_match(folder: Path, patterns: tuple[str, ...]) -> str | None:

@@ -1,7 +1,7 @@
 """The reference: the policy as it was at step 0."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from models.scorer import Batch, Scorer
 
 
 class Reference(Protocol):
-    identity: ClassVar[str]  # stored in checkpoints, so that a run cannot resume against another
+    @property
+    def identity(self) -> str:
+        """Stored in checkpoints, so that a run cannot resume against another reference."""
 
     def __call__(self, batch: Batch) -> Tensor:
         """Per-token log-probabilities [G, K, L], without gradient."""
@@ -22,7 +24,7 @@ class AdapterDisabled:
     """The policy's own weights, so it takes no memory. Call it before the policy's forward, not after."""
 
     scorer: Scorer
-    identity: ClassVar[str] = "adapter disabled"
+    identity: str = "adapter disabled"
 
     def __call__(self, batch: Batch) -> Tensor:
         with torch.no_grad(), adapter_disabled(self.scorer.model):

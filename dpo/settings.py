@@ -1,13 +1,14 @@
 """Settings of training, and each command's settings composed from those of all packages."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from data_utils.settings import DataSettings
+from data_utils.settings import DataSettings, SelectionSettings, TokenSettings
 from lora_utils import LoraSettings
-from models.settings import ModelSettings
+from models.settings import ModelName, ModelSettings
 
 
 class ObjectiveSettings(BaseModel, title="objective"):
@@ -43,23 +44,15 @@ class LoopSettings(BaseModel, title="loop"):
     gradient_checkpointing: bool = Field(
         True, description="Recompute activations in backward to save memory."
     )
-    seed: int = Field(
-        42, ge=0, lt=2**32, description="Seed of the adapter's first weights and the data order."
+    eval_steps: int | None = Field(
+        None, ge=1, description="Evaluate every so many steps, and not only at the end."
     )
-    eval_data_path: Path | None = Field(None, description="Held-out rows, evaluated at the end.")
-    eval_steps: int | None = Field(None, ge=1, description="Also evaluate every so many steps.")
 
     @field_validator("max_steps", mode="before")
     @classmethod
     def _minus_one_is_unset(cls, steps: Any) -> Any:
         """As in transformers' launch lines."""
         return None if steps in (-1, "-1") else steps
-
-    @model_validator(mode="after")
-    def _evaluation_has_data(self) -> Self:
-        if self.eval_steps and not self.eval_data_path:
-            raise ValueError("--eval_steps needs --eval_data_path.")
-        return self
 
 
 class OutputSettings(BaseModel, title="output"):
@@ -92,25 +85,27 @@ class OutputSettings(BaseModel, title="output"):
 class CommandSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
-    @field_validator("*")
-    @classmethod
-    def _paths_are_absolute(cls, value: Any) -> Any:
-        """So that a stored run means the same from any working folder."""
-        return value.expanduser().absolute() if isinstance(value, Path) else value
+    def model_post_init(self, context: Any) -> None:
+        """Paths become absolute, so that a stored run means the same from any working folder."""
+        for name, value in self:
+            if isinstance(value, Path):
+                setattr(self, name, Path(os.path.expanduser(value)).absolute())
 
 
 class TrainSettings(
     CommandSettings,
     ModelSettings,
     DataSettings,
+    SelectionSettings,
     OutputSettings,
     ObjectiveSettings,
     LoraSettings,
     LoopSettings,
     OptimizerSettings,
 ):
-    @model_validator(mode="after")
-    def _expand_names(self) -> Self:
+    def model_post_init(self, context: Any) -> None:
+        if self.eval_steps and not self.holds_out:
+            raise ValueError("--eval_steps needs --eval_data_path, --eval_split or --eval_ratio.")
         values = {name: Path(v).name if name.endswith(("_path", "_folder")) and v else v for name, v in self}
         try:
             self.output_dir = Path(str(self.output_dir).format_map(values))
@@ -120,6 +115,24 @@ class TrainSettings(
                 f"--output_dir or --run_name has braces that name no setting ({error}). "
                 "Write a setting such as {beta}, or double a brace to keep it."
             ) from None
+        super().model_post_init(context)
+
+
+class AuditSettings(BaseModel, title="audit"):
+    model_name_or_path: ModelName | None = Field(
+        None, description="Model whose tokenizer and template to check against. Its weights are not loaded."
+    )
+    dump: Path | None = Field(
+        None, description="JSON Lines file to write each usable group to, as it was read."
+    )
+
+
+class CheckSettings(CommandSettings, AuditSettings, DataSettings, SelectionSettings):
+    @model_validator(mode="after")
+    def _tokens_need_a_model(self) -> Self:
+        given = sorted(self.model_fields_set & (TokenSettings.model_fields.keys() - {"system_prompt"}))
+        if given and not self.model_name_or_path:
+            raise ValueError(f"--{given[0]} needs --model_name_or_path.")
         return self
 
 
@@ -134,7 +147,5 @@ class ScoreSettings(CommandSettings, ModelSettings, DataSettings, ScoringSetting
 
 
 class DemoSettings(CommandSettings, title="demo"):
-    output_dir: Path = Field(
-        Path("lora-dpo-demo"), validate_default=True, description="Folder for the pictures and the run."
-    )
+    output_dir: Path = Field(Path("lora-dpo-demo"), description="Folder for the pictures and the run.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seed of the pictures and of training.")

@@ -30,6 +30,15 @@ def tracker_names(settings: TrainSettings) -> list[str]:
     for name in names:
         if find_spec(name) is None:
             raise UserError(f"--report_to {name} needs `pip install {name}`. Or set --report_to none.")
+    if "wandb" in names:
+        import wandb
+
+        try:
+            wandb.Settings().update_from_env_vars(dict(os.environ))
+        except (ValueError, wandb.Error) as error:
+            raise UserError(
+                f"wandb refuses a WANDB_* variable: {' '.join(str(error).split())[:300]}"
+            ) from None
     return names
 
 
@@ -39,6 +48,7 @@ class Tracker:
         self.path = settings.output_dir / METRICS
         self.unlogged: list[dict[str, float]] = []
         self.num_tokens = 0
+        self.last_evaluated = 0
         self.wandb_id = secrets.token_hex(4)
 
     @contextmanager
@@ -74,7 +84,8 @@ class Tracker:
 
     def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         log.info(f"Step {step}, held out: {_headline(metrics)}")
-        self._write(step, metrics, "eval")
+        if step > self.last_evaluated:
+            self._write(step, metrics, "eval")
 
     def state_dict(self) -> dict[str, Any]:
         return {"unlogged": self.unlogged, "num_tokens": self.num_tokens, "wandb_id": self.wandb_id}
@@ -104,14 +115,20 @@ class Tracker:
         """The steps since the last checkpoint are about to be taken, and logged, again."""
         if self.path.exists():
             lines = self.path.read_text(encoding="utf-8").splitlines(keepends=True)
+            kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= done]
+            self.last_evaluated = max(
+                (json.loads(line)["step"] for line in kept if '"eval_loss"' in line), default=0
+            )
             with replacing(self.path) as file:
-                file.writelines(
-                    line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= done
-                )
+                file.writelines(kept)
 
     def _start_trackers(self) -> bool:
         """Returns whether wandb had to go offline for want of a login."""
-        config = self.settings.model_dump(mode="json") | {"report_to": ",".join(self.settings.report_to)}
+        values = self.settings.model_dump(mode="json").items()
+        # tensorboard takes no lists or mappings.
+        config = {
+            name: json.dumps(value) if isinstance(value, list | dict) else value for name, value in values
+        }
         options = self._wandb_options() if "wandb" in self.settings.report_to else {}
         self.accelerator.init_trackers(
             os.environ.get("WANDB_PROJECT") or "lora-dpo", config, {"wandb": options}

@@ -13,52 +13,62 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from data_utils.groups import EncodedGroup
-from models.vision import media_on_device
+from models.vision import PIXELS, media_on_device
 
 
 @dataclass
 class PaddedRows:
     tokens: dict[str, Tensor]  # [answers, width] each: input_ids, attention_mask and the token fields
     media: dict[str, Any]
-    kept: int  # only the last `kept` columns predict scored tokens
-    predictors: Tensor  # [scored tokens]: indices into the kept columns of all rows, flattened
+    predictors: Tensor  # [answers, most scored tokens]: the column that predicts each, padded
+    scored: Tensor  # [scored tokens]: indices into the flattened `predictors`
 
 
-def pad_rows(groups: list[EncodedGroup], extra_padding: int = 0) -> PaddedRows:
+def pad_rows(groups: list[EncodedGroup], extra_padding: int = 0) -> list[PaddedRows]:
+    """One batch, or one per group where videos differ in length: stock models would count added frames."""
+    shapes = {group.media[PIXELS["video"]].shape[1:] for group in groups if PIXELS["video"] in group.media}
+    batches = [[group] for group in groups] if len(shapes) > 1 else [groups]
+    return [_one_batch(batch, extra_padding) for batch in batches]
+
+
+def concatenated_logits(model: PreTrainedModel, batches: list[PaddedRows]) -> Tensor:
+    """[scored tokens, vocabulary]"""
+    scored = []
+    for rows in batches:
+        inputs = {**rows.tokens, **media_on_device(rows.media, model), "use_cache": False}
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            logits = model(**inputs, logits_to_keep=rows.predictors).logits
+        else:
+            logits = model(**inputs).logits.take_along_dim(rows.predictors.unsqueeze(-1), dim=1)
+        scored.append(logits.flatten(0, 1).index_select(0, rows.scored))
+    return torch.cat(scored)
+
+
+def _one_batch(groups: list[EncodedGroup], extra_padding: int) -> PaddedRows:
     rows = [(group, answer) for group in groups for answer in group.answers]
     ids = [group.prefix + answer.ids for group, answer in rows]
-    width = max(map(len, ids)) + extra_padding
     # The mask comes from lengths, never from ids, so any id will do as padding.
     tokens = {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
     for name in {name for group in groups for name in group.token_fields}:
         tokens[name] = [group.token_fields.get(name, []) for group, _ in rows]
-    first = min(len(group.prefix) for group in groups) - 1
-    kept = width - first
-    predictors = [
-        row * kept + len(group.prefix) + index - 1 - first
-        for row, (group, answer) in enumerate(rows)
-        for index in answer.scored
-    ]
-    media = [group.media for group, _ in rows if group.media]
+    predictors = [[len(group.prefix) + index - 1 for index in answer.scored] for group, answer in rows]
+    width, most = max(map(len, ids)) + extra_padding, max(map(len, predictors))
+    media_names = {name for group in groups for name in group.media}
     return PaddedRows(
-        tokens={
-            name: torch.tensor([v + [0] * (width - len(v)) for v in rows]) for name, rows in tokens.items()
+        tokens={name: _padded(values, width) for name, values in tokens.items()},
+        media={
+            name: _stack([group.media[name] for group, _ in rows if name in group.media])
+            for name in media_names
         },
-        media={name: _stack([fields[name] for fields in media]) for name in (media[0] if media else ())},
-        kept=kept,
-        predictors=torch.tensor(predictors),
+        predictors=_padded(predictors, most),
+        scored=torch.tensor(
+            [row * most + i for row, columns in enumerate(predictors) for i in range(len(columns))]
+        ),
     )
 
 
-def concatenated_logits(model: PreTrainedModel, rows: PaddedRows) -> Tensor:
-    """[scored tokens, vocabulary]"""
-    options = (
-        {"logits_to_keep": rows.kept}
-        if "logits_to_keep" in inspect.signature(model.forward).parameters
-        else {}
-    )
-    logits = model(**rows.tokens, **media_on_device(rows.media, model), **options, use_cache=False).logits
-    return logits[:, -rows.kept :].flatten(0, 1).index_select(0, rows.predictors)
+def _padded(rows: list[list[int]], width: int) -> Tensor:
+    return torch.tensor([row + [0] * (width - len(row)) for row in rows])
 
 
 def _stack(values: list[Any]) -> Any:

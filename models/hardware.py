@@ -40,6 +40,10 @@ def compute_dtype(card: Card | None, settings: ModelSettings, model_type: str) -
         raise UserError("--bf16 needs a card of compute capability 8.0 or more. Drop the flag.")
     if settings.fp16 and overflows:
         raise UserError(f"--fp16 overflows in {model_type} models. Drop the flag.")
+    if settings.bits == 8 and overflows and card is not None:
+        raise UserError(
+            f"--bits 8 computes in fp16 on a card, which overflows in {model_type} models. Use --bits 4."
+        )
     if settings.bf16 or settings.fp16:
         return torch.bfloat16 if settings.bf16 else torch.float16
     # Most CPUs emulate 16-bit arithmetic, many times slower than fp32.

@@ -1,16 +1,23 @@
 """A model from the hub or a folder: first what is small and can be checked, then the weights."""
 
 import copy
+import hashlib
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from data_utils.errors import UserError, first_line
 from models.settings import ModelSettings
+
+log = logging.getLogger("lora_dpo")
+
+WEIGHT_SAMPLES = 256
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -59,7 +66,9 @@ def load_model(
             trust_remote_code=False,
             **_quantisation(settings, config, dtype),
         )
-    except OSError as error:
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, RuntimeError, SafetensorError) as error:
         raise UserError(f"Cannot load the weights of {name}: {first_line(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name} lacks {len(missing)} weight(s), such as {missing[0]}. They would be random.")
@@ -67,15 +76,38 @@ def load_model(
         if hasattr(module, "support_avx512bf16_for_cpu"):
             # Or one no-grad pass repacks the 4-bit weights for a kernel whose gradients are wrong.
             module.support_avx512bf16_for_cpu = False
+            module.compute_dtype = dtype  # a model that was stored quantised brings its own
+        elif type(module).__name__ == "Linear8bitLt":
+            # Outliers are picked across a micro-batch, so with them neighbours would move a score.
+            module.state.threshold = 0.0
     return model.requires_grad_(False)
 
 
 def enable_gradient_checkpointing(model: PreTrainedModel) -> None:
     if not model.supports_gradient_checkpointing:
         raise UserError(f"{type(model).__name__} cannot recompute. Set --gradient_checkpointing False.")
-    model.activation_checkpointing_enable({"use_reentrant": False})
-    # Only the reentrant kind needs that hook, and it makes the frozen vision tower keep a graph.
+    # 8-bit layers hold on to their inputs in a way that only the reentrant kind can free.
+    reentrant = getattr(model, "is_loaded_in_8bit", False)
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    # That added hooks which the other kind does not need, and which make the frozen tower keep a graph.
     model.disable_input_require_grads()
+    if reentrant:
+        model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+
+
+def weights_identity(name: str) -> str:
+    """From samples of the loaded model's weight files, so that it is the same on any device."""
+    folder = Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent
+    files = [path for path in folder.glob("*.safetensors") if "adapter" not in path.name] or folder.glob(
+        "*.bin"
+    )
+    digest = hashlib.sha256()
+    for path in sorted(files):
+        with path.open("rb") as file:
+            for sample in range(WEIGHT_SAMPLES):
+                file.seek(path.stat().st_size * sample // WEIGHT_SAMPLES)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]
 
 
 def _auto_class(config: PreTrainedConfig) -> Any:
@@ -86,10 +118,17 @@ def _auto_class(config: PreTrainedConfig) -> Any:
 
 def _quantisation(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, Any]:
     if stored := getattr(config, "quantization_config", None):
-        if not stored.get(f"load_in_{settings.bits}bit"):
+        wanted: dict[str, Any] = {f"load_in_{settings.bits}bit": True}
+        if settings.bits == 4:
+            wanted |= {
+                "bnb_4bit_quant_type": settings.quant_type,
+                "bnb_4bit_use_double_quant": settings.double_quant,
+            }
+        if differing := [name for name, value in wanted.items() if stored.get(name) != value]:
             raise UserError(
-                f"{settings.model_name_or_path} is already quantised, and not by bitsandbytes to "
-                f"--bits {settings.bits}. Name the unquantised model."
+                f"{settings.model_name_or_path} is already quantised, "
+                f"with {differing[0]} {stored.get(differing[0])}. "
+                "Set --bits, --quant_type and --double_quant to match, or name the unquantised model."
             )
         return {}
     if settings.bits > 8:
@@ -100,8 +139,6 @@ def _quantisation(settings: ModelSettings, config: PreTrainedConfig, dtype: torc
         bnb_4bit_quant_type=settings.quant_type,
         bnb_4bit_use_double_quant=settings.double_quant,
         bnb_4bit_compute_dtype=dtype,
-        # Outliers are picked across a micro-batch, so with them neighbours would move a score.
-        llm_int8_threshold=0.0,
         llm_int8_skip_modules=_layers_outside_decoder(config),
     )
     return {"quantization_config": quantization_config}
@@ -111,5 +148,10 @@ def _layers_outside_decoder(config: PreTrainedConfig) -> list[str]:
     """The LM head, and the linear layers of the vision tower and the projector."""
     with torch.device("meta"):
         skeleton = _auto_class(config).from_config(copy.deepcopy(config))
+    sizes = [(weight.numel(), weight.dim() == 3) for weight in skeleton.get_decoder().parameters()]
+    if (fused := sum(size for size, stacked in sizes if stacked) / sum(size for size, _ in sizes)) > 0.2:
+        log.warning(
+            f"{fused:.0%} of the weights are fused experts, which stay unquantised and get no adapter."
+        )
     inside = set(skeleton.get_decoder().modules()) - {skeleton.get_output_embeddings()}
     return [name for name, m in skeleton.named_modules() if isinstance(m, nn.Linear) and m not in inside]

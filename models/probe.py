@@ -45,7 +45,9 @@ def choose_forward(scorer: Scorer, samples: list[EncodedGroup], wanted: str) -> 
 def objection_to_shared(scorer: Scorer, samples: list[EncodedGroup]) -> str:
     """Why `shared` is wrong for this model, or "" if it is right."""
     groups = [_with_short_answers(group) for group in samples]
-    expected, noise = _concatenated_scores(scorer, groups)
+    expected, noise = map(
+        torch.cat, zip(*(_concatenated_scores(scorer, group) for group in groups), strict=True)
+    )
     first, *others = groups[0].answers
     other_words = replace(first, ids=_repeat([*others[0].ids, *first.ids[::-1]], len(first.ids)))
     edited = [replace(groups[0], answers=[other_words, *others]), *groups[1:]]
@@ -56,7 +58,7 @@ def objection_to_shared(scorer: Scorer, samples: list[EncodedGroup]) -> str:
             scores = _token_scores(scorer, batch)
             row, edited_row = cast(PackedRow, batch.inputs), cast(PackedRow, edited_batch.inputs)
             edited_row.features = row.features
-            edited_scores = _token_scores(scorer, edited_batch)
+            edited_scores, repeated = _token_scores(scorer, edited_batch), _token_scores(scorer, batch)
     except torch.OutOfMemoryError:
         raise
     except NotImplementedError as error:
@@ -65,7 +67,10 @@ def objection_to_shared(scorer: Scorer, samples: list[EncodedGroup]) -> str:
         return f"its forward fails with {type(error).__name__}: {first_line(error)}"
     rounding = ROUNDING[scorer.dtype]
     leak = (scores - edited_scores)[len(first.ids) :].abs().max()
-    if not leak <= NOISE_MULTIPLE * noise.max() + rounding:
+    # The edit keeps all shapes, and so all rounding, unless it changes how many tokens each expert gets.
+    has_experts = any("experts" in name for name, _ in scorer.named_parameters())
+    allowed = noise.max() if has_experts else (scores - repeated).abs().max()
+    if not leak <= NOISE_MULTIPLE * allowed + (rounding if has_experts else ROUNDING[torch.float32]):
         return f"editing one answer moves another's score by {leak:.2g}, as recurrent layers do"
     difference = (scores - expected.repeat(2)).abs().mean()
     if not difference <= NOISE_MULTIPLE * noise.mean() + rounding:
@@ -75,11 +80,11 @@ def objection_to_shared(scorer: Scorer, samples: list[EncodedGroup]) -> str:
     return _unseen_window(scorer, row)
 
 
-def _concatenated_scores(scorer: Scorer, groups: list[EncodedGroup]) -> tuple[Tensor, Tensor]:
+def _concatenated_scores(scorer: Scorer, group: EncodedGroup) -> tuple[Tensor, Tensor]:
     """Scores, and how far another padding moves them: [scored tokens] each."""
     with scorer.using("concatenated"):
-        batch = scorer.collate(groups)
-        wider = replace(batch, inputs=pad_rows(groups, EXTRA_PADDING))
+        batch = scorer.collate([group])
+        wider = replace(batch, inputs=pad_rows([group], EXTRA_PADDING))
         scores, again = (_token_scores(scorer, b.to(scorer.stock_model.device)) for b in (batch, wider))
     if not scores.isfinite().all():
         remedy = (

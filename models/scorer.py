@@ -25,10 +25,11 @@ from models.vision import FeatureCache
 class Batch:
     """A micro-batch as tensors. Results are [G, K, L]: groups, answers, and an answer's scored tokens."""
 
-    inputs: PackedRow | PaddedRows
+    inputs: PackedRow | list[PaddedRows]
     targets: Tensor  # [scored tokens]
     slots: Tensor  # [scored tokens]: each one's index in the flattened results
     turns: Tensor  # [G, K, L]: the assistant turn, or UNSCORED past an answer's or a group's end
+    ranks: Tensor  # [G, K]: how many answers are better, or -1 past a group's end
 
     def to(self, device: torch.device) -> Self:
         return _moved(self, device)
@@ -87,12 +88,13 @@ class Scorer(nn.Module):
         inputs = pack(groups, self.stock_model, self.dtype, self.card) if shared else pad_rows(groups)
         answers = {(g, k): a for g, group in enumerate(groups) for k, a in enumerate(group.answers)}
         shape = len(groups), max(k for _, k in answers) + 1, max(len(a.scored) for a in answers.values())
-        turns, targets = torch.full(shape, UNSCORED), []
+        turns, ranks, targets = torch.full(shape, UNSCORED), torch.full(shape[:2], -1), []
         for (g, k), answer in answers.items():
-            scored = answer.scored
+            scored, ranks[g, k] = answer.scored, answer.rank
             turns[g, k, : len(scored)] = torch.tensor([answer.turns[index] for index in scored])
             targets += [answer.ids[index] for index in scored]
-        return Batch(inputs, torch.tensor(targets), (turns != UNSCORED).flatten().nonzero().squeeze(1), turns)
+        slots = (turns != UNSCORED).flatten().nonzero().squeeze(1)
+        return Batch(inputs, torch.tensor(targets), slots, turns, ranks)
 
     def prepare(self, groups: list[EncodedGroup]) -> Batch:
         return self.collate(groups).to(self.stock_model.device)
@@ -119,6 +121,8 @@ class Scorer(nn.Module):
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return value.to(device, non_blocking=True)
+    if isinstance(value, list):
+        return [_moved(item, device) for item in value]
     if isinstance(value, dict):
         return {name: _moved(item, device) for name, item in value.items()}
     if isinstance(value, Batch | PackedRow | PaddedRows):

@@ -1,16 +1,26 @@
 """Settings of the model and its forward pass."""
 
+import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 Forward = Literal["shared", "concatenated"]
 
 
+def _folder_or_name(name: str) -> str:
+    """The adapter records this name, and must find its base from any working folder."""
+    folder = Path(os.path.expanduser(name))
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+ModelName = Annotated[str, Field(min_length=1), AfterValidator(_folder_or_name)]
+
+
 class ModelSettings(BaseModel, title="model"):
-    model_name_or_path: str = Field(
-        min_length=1, description="Hub name or folder of a causal or image-text-to-text model."
+    model_name_or_path: ModelName = Field(
+        description="Hub name or folder of a causal or image-text-to-text model."
     )
     bits: Literal[4, 8, 16, 32] = Field(4, description="Bits per weight of the frozen language model.")
     quant_type: Literal["nf4", "fp4"] = Field("nf4", description="The 4-bit number format.")
@@ -22,13 +32,6 @@ class ModelSettings(BaseModel, title="model"):
         description="shared computes each prompt once, concatenated once per answer. auto takes shared "
         "if a test at start-up shows that both agree on this model.",
     )
-
-    @field_validator("model_name_or_path")
-    @classmethod
-    def _folders_are_absolute(cls, name: str) -> str:
-        """The adapter records this name, and must find its base from any working folder."""
-        folder = Path(name).expanduser()
-        return str(folder.resolve()) if folder.is_dir() else name
 
     @model_validator(mode="after")
     def _precision_flags_agree(self) -> Self:

@@ -1,10 +1,11 @@
-"""The `shared` forward: one row without padding, in which each prompt and picture stands once.
+"""The `shared` forward: one row without padding, in which each prompt and its media stand once.
 
 tokens     | prefix 1 | answer | answer   | prefix 2 | answer | answer |
 positions  | 0 1 2 3  | 4 5 6  | 4 5 6 7  | 0 1 2    | 3 4    | 3 4 5  |
 """
 
 import inspect
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +16,18 @@ from transformers import PreTrainedModel
 from data_utils.groups import EncodedGroup
 from models.attention import Packing, Span
 from models.hardware import Card
-from models.vision import FeatureCache, as_embeddings, only_embeddings
+from models.vision import FeatureCache, Features, as_embeddings, modalities, only_embeddings
 
 
 @dataclass
 class PackedRow:
     input_ids: Tensor  # [1, tokens]
     position_ids: Tensor  # [1, tokens], or [3, 1, tokens] for multimodal RoPE
-    picture_slots: Tensor  # [picture tokens]: indices into the row
+    media_slots: dict[str, Tensor]  # by modality, [media tokens]: indices into the row
     predictors: Tensor  # [scored tokens]: the index of the token that predicts each
     packing: Packing
-    with_pictures: list[EncodedGroup]
-    features: Any = None  # left by the first pass (the reference's) for the second
+    with_media: list[EncodedGroup]
+    features: Features | None = None  # left by the first pass (the reference's) for the second
 
 
 def pack(
@@ -35,12 +36,14 @@ def pack(
     """All indices are worked out here on the host, so that the forward never waits for the device."""
     ids: list[int] = []
     positions, spans = [], []
-    picture_slots: list[int] = []
+    media_slots: dict[str, list[int]] = defaultdict(list)
     predictors: list[int] = []
     for group in groups:
-        if group.media:
-            image_id = model.config.image_token_id
-            picture_slots += [len(ids) + i for i, token in enumerate(group.prefix) if token == image_id]
+        for modality in modalities(group):
+            placeholder = getattr(model.config, f"{modality}_token_id")
+            media_slots[modality] += [
+                len(ids) + i for i, token in enumerate(group.prefix) if token == placeholder
+            ]
         prefix_positions = _prefix_positions(group, model)
         next_position = int(prefix_positions.max()) + 1
         ids += group.prefix
@@ -56,19 +59,19 @@ def pack(
     return PackedRow(
         input_ids=torch.tensor([ids]),
         position_ids=torch.cat(positions, dim=-1),
-        picture_slots=torch.tensor(picture_slots, dtype=torch.long),
+        media_slots={modality: torch.tensor(slots) for modality, slots in media_slots.items()},
         predictors=torch.tensor(predictors),
         packing=Packing(spans, dtype, card),
-        with_pictures=[group for group in groups if group.media],
+        with_media=[group for group in groups if group.media],
     )
 
 
 def shared_hidden_states(model: PreTrainedModel, row: PackedRow, cache: FeatureCache) -> Tensor:
     """[scored tokens, hidden]: the last layer's states from which the scored tokens are predicted."""
-    if row.with_pictures and row.features is None:
-        row.features = cache.features(model, row.with_pictures)
+    if row.with_media and row.features is None:
+        row.features = cache.features(model, row.with_media)
     output = model.base_model(
-        **_tokens_and_pictures(model, row),
+        **_tokens_and_media(model, row),
         position_ids=row.position_ids,
         packing=row.packing,
         use_cache=False,
@@ -76,15 +79,16 @@ def shared_hidden_states(model: PreTrainedModel, row: PackedRow, cache: FeatureC
     return output.last_hidden_state.squeeze(0).index_select(0, row.predictors)
 
 
-def _tokens_and_pictures(model: PreTrainedModel, row: PackedRow) -> dict[str, Any]:
+def _tokens_and_media(model: PreTrainedModel, row: PackedRow) -> dict[str, Any]:
     if row.features is None:
         return {"input_ids": row.input_ids}
     if not only_embeddings(row.features):
-        return {"input_ids": row.input_ids, "mm_encoder_outputs": {"image": row.features}}
+        return {"input_ids": row.input_ids, "mm_encoder_outputs": dict(row.features)}
     # The models' own placing counts the placeholders on the device, and waits for the count.
-    embeddings = model.get_input_embeddings()(row.input_ids.index_fill(1, row.picture_slots, 0))
-    pictures = as_embeddings(row.features).to(embeddings.dtype).unsqueeze(0)
-    return {"inputs_embeds": embeddings.index_copy(1, row.picture_slots, pictures)}
+    slots = torch.cat([row.media_slots[modality] for modality in row.features])
+    embeddings = model.get_input_embeddings()(row.input_ids.index_fill(1, slots, 0))
+    media = torch.cat([as_embeddings(output) for output in row.features.values()]).to(embeddings.dtype)
+    return {"inputs_embeds": embeddings.index_copy(1, slots, media.unsqueeze(0))}
 
 
 def _prefix_positions(group: EncodedGroup, model: PreTrainedModel) -> Tensor:

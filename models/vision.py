@@ -1,6 +1,6 @@
 """Features from the frozen vision tower, computed once per group."""
 
-import dataclasses
+import inspect
 from typing import Any
 
 import torch
@@ -10,8 +10,12 @@ from transformers import PreTrainedModel
 
 from data_utils.groups import EncodedGroup
 
+# The field by which a model takes each modality. Some (SmolVLM2) take a video's frames as images.
+PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 # The tower's own activations, which its output carries along but the language model never reads.
 TOWER_INTERNALS = ("last_hidden_state", "hidden_states", "attentions")
+
+Features = dict[str, Any]  # by modality, the output of get_image_features or get_video_features
 
 
 class FeatureCache:
@@ -19,55 +23,70 @@ class FeatureCache:
 
     def __init__(self, budget_bytes: int = 0) -> None:
         self.free_bytes = budget_bytes
-        self.stored: dict[str, Any] = {}
+        self.stored: dict[str, Features] = {}
 
-    def features(self, model: PreTrainedModel, groups: list[EncodedGroup]) -> Any:
-        """The model's `get_image_features` output for all the groups' pictures, in order."""
-        outputs = [self._features_of(model, group) for group in groups]
-        names = [name for name in outputs[0] if name not in TOWER_INTERNALS]
-        return type(outputs[0])(**{name: _join([output[name] for output in outputs]) for name in names})
+    def features(self, model: PreTrainedModel, groups: list[EncodedGroup]) -> Features:
+        """Those of all the groups' media, in order."""
+        known = dict(self.stored)
+        for group in groups:
+            if group.media_key not in known:
+                known[group.media_key] = self._encode(model, group)
+        joined = {}
+        for modality in PIXELS:
+            outputs = [
+                known[group.media_key][modality] for group in groups if modality in known[group.media_key]
+            ]
+            if outputs:
+                joined[modality] = type(outputs[0])(
+                    **{name: _join([o[name] for o in outputs]) for name in outputs[0]}
+                )
+        return joined
 
-    def _features_of(self, model: PreTrainedModel, group: EncodedGroup) -> Any:
-        if group.media_key in self.stored:
-            return self.stored[group.media_key]
-        with torch.no_grad():
-            output = model.base_model.get_image_features(
-                **media_on_device(group.media, model), return_dict=True
-            )
-        output = type(output)(
-            **{name: value for name, value in output.items() if name not in TOWER_INTERNALS}
-        )
-        size = sum(leaf.nbytes for leaf in tree_leaves(dict(output)) if isinstance(leaf, Tensor))
+    @torch.no_grad()
+    def _encode(self, model: PreTrainedModel, group: EncodedGroup) -> Features:
+        features = {}
+        for modality in modalities(group):
+            encode = getattr(model.base_model, f"get_{modality}_features")
+            fields = {
+                name: value
+                for name, value in group.media.items()
+                if name in inspect.signature(encode).parameters
+            }
+            output = encode(**media_on_device(fields, model), return_dict=True)
+            features[modality] = type(output)(**{k: v for k, v in output.items() if k not in TOWER_INTERNALS})
+        size = sum(leaf.nbytes for leaf in tree_leaves(features) if isinstance(leaf, Tensor))
         if size <= self.free_bytes:
-            self.stored[group.media_key] = output
+            self.stored[group.media_key] = features
             self.free_bytes -= size
-        return output
+        return features
+
+
+def modalities(group: EncodedGroup) -> list[str]:
+    return [modality for modality, field in PIXELS.items() if field in group.media]
 
 
 def media_on_device(media: dict[str, Any], model: PreTrainedModel) -> dict[str, Any]:
-    def move(value: Tensor) -> Tensor:
+    def move(name: str, value: Tensor) -> Tensor:
         value = value.to(model.device, non_blocking=True)
-        return value.to(model.dtype) if value.is_floating_point() else value
+        return value.to(model.dtype) if name in PIXELS.values() else value
 
-    return {name: move(value) if isinstance(value, Tensor) else value for name, value in media.items()}
+    return {name: move(name, value) if isinstance(value, Tensor) else value for name, value in media.items()}
 
 
-def only_embeddings(features: Any) -> bool:
+def only_embeddings(features: Features) -> bool:
     """False where features also enter deeper layers (Qwen3-VL), which only the model can arrange."""
-    return all(
-        f.name == "pooler_output" or getattr(features, f.name) is None for f in dataclasses.fields(features)
-    )
+    return all(list(output) == ["pooler_output"] for output in features.values())
 
 
-def as_embeddings(features: Any) -> Tensor:
-    """[picture tokens, hidden]"""
-    return torch.cat([picture.reshape(-1, picture.shape[-1]) for picture in features.pooler_output])
+def as_embeddings(output: Any) -> Tensor:
+    """[media tokens, hidden]"""
+    return torch.cat([item.reshape(-1, item.shape[-1]) for item in output.pooler_output])
 
 
 def _join(values: list[Any]) -> Any:
     """One field of several groups: a tensor or a list by picture, or a list of those by layer."""
-    if isinstance(values[0], Tensor):
+    if isinstance(values[0], Tensor) and all(value.shape[1:] == values[0].shape[1:] for value in values):
         return torch.cat(values)
     if isinstance(values[0][0], Tensor):
-        return [picture for value in values for picture in value]
+        return [item for value in values for item in value]
     return [_join(list(layer)) for layer in zip(*values, strict=True)]

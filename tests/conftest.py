@@ -26,6 +26,7 @@ def isolated(request, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path_factory.getbasetemp() / "wandb-home"))
+    monkeypatch.setenv("LORA_DPO_CACHE", str(tmp_path_factory.mktemp("cache")))
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     yield

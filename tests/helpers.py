@@ -5,15 +5,20 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from accelerate import PartialState
 from PIL import Image
 from safetensors.torch import load_file
 
-from data_utils.dataset import index_groups, read_groups
+from data_utils.dataset import Sources
+from data_utils.settings import DataSettings, SelectionSettings
+from data_utils.tokens.encoding import Encoder
 from dpo.backbone import inspect_model
 from dpo.cli import main
 from dpo.settings import TrainSettings
@@ -27,6 +32,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PUBLIC_DATA = ROOT.parent / "shared" / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -85,6 +91,75 @@ def ranked_rows(folder, answers, pictures):
     ]
 
 
+def write_clip(path, frames, times=None, rotation=0, codec="libx264", **container_options):
+    """Frames are uint8 [height, width, 3]; times are in seconds, by default four frames a second."""
+    import av
+
+    with av.open(str(path), "w", options=container_options) as container:
+        stream = container.add_stream(codec, rate=4, options={"g": "5"})
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt, stream.codec_context.time_base = "yuv420p", Fraction(1, 1000)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for index, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
+            frame.pts, frame.time_base = (
+                round(1000 * (times[index] if times else index / 4)),
+                Fraction(1, 1000),
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path.name
+
+
+def noise_clip(path, frames, size=(32, 32), seed=0):
+    return write_clip(
+        path, np.random.default_rng(seed).integers(256, size=(frames, size[1], size[0], 3), dtype=np.uint8)
+    )
+
+
+def video_rows(folder, answers):
+    """`ranked_rows`, but with two videos of unequal length and size in place of the first picture and the text."""
+    first, second, third = ranked_rows(folder, answers, pictures=True)
+    short, long = noise_clip(folder / "short.mp4", 5), noise_clip(folder / "long.mp4", 14, (48, 32))
+    return [first | {"image": None, "video": short}, third, second | {"video": long}, second]
+
+
+def load_data(path, encoder=None, **flags):
+    """The main set and any held-out one, as the commands load them."""
+    selection = SelectionSettings(**{k: v for k, v in flags.items() if k in SelectionSettings.model_fields})
+    assert flags.keys() <= DataSettings.model_fields.keys() | SelectionSettings.model_fields.keys()
+    settings = DataSettings(data_path=path, **flags)
+    if encoder is not None and not isinstance(encoder, Encoder):
+        encoder = Encoder(encoder, settings)
+    sources = Sources.find(settings, selection)
+    datasets = sources.index(encoder)
+    sources.accept(datasets)
+    return datasets
+
+
+def groups_of(dataset):
+    return [dataset.group(index) for index in range(len(dataset))]
+
+
+def read(path, **flags):
+    return groups_of(load_data(path, **flags)[0])
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content):
+    return {"role": "assistant", "content": content}
+
+
+def public(name):
+    if not (PUBLIC_DATA / name).exists():
+        pytest.skip(f"needs the public data set {name}")
+    return PUBLIC_DATA / name
+
+
 def settings_for(model, data, **changes):
     defaults = {"output_dir": data.parent / "run", "bits": 32, "report_to": "none"}
     return TrainSettings(model_name_or_path=str(model), data_path=data, **defaults | changes)
@@ -102,19 +177,22 @@ def load_scorer(model, data, device="cpu", **changes):
     """A scorer with a random adapter and no forward chosen, and the file's encoded groups."""
     settings = settings_for(model, data, **changes)
     backbone = inspect_model(settings, torch.device(device))
-    dataset = index_groups(read_groups(data, settings), backbone.encoder)
+    (dataset,) = load_data(
+        data, backbone.encoder, **{k: v for k, v in changes.items() if k in DataSettings.model_fields}
+    )
     weights = backbone.load_weights()
+    torch.manual_seed(0)
+    adapted = attach_adapter(weights, settings)
     if settings.gradient_checkpointing:
         enable_gradient_checkpointing(weights)
-    torch.manual_seed(0)
-    scorer = Scorer(attach_adapter(weights, settings), backbone.dtype, card_of(backbone.device))
+    scorer = Scorer(adapted, backbone.dtype, card_of(backbone.device))
     randomise_adapter(scorer)
     return scorer, [dataset.encode(index) for index in range(len(dataset))]
 
 
 def start_run(model, data, **changes):
     """A run that is ready for its first step."""
-    return prepare_run(settings_for(model, data, **changes), PartialState(cpu=True))
+    return prepare_run(settings_for(model, data, **changes), PartialState(cpu=True), ExitStack())
 
 
 def gradients(module):

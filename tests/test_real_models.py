@@ -3,12 +3,14 @@
 import json
 import math
 
+import av
+import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image
 
-from tests.helpers import PUBLIC_DATA, SMOLLM, SMOLVLM, read_lines, score, train, write_rows
+from tests.helpers import SMOLLM, SMOLVLM, SMOLVLM2, public, read_lines, score, train, write_clip, write_rows
 
 pytestmark = pytest.mark.hub
 
@@ -76,17 +78,82 @@ def test_score_equals_stock_transformers_on_smolvlm(tmp_path):
 
 
 def test_smollm2_learns_politeness_in_4_bits(tmp_path):
-    path = PUBLIC_DATA / "rasbt-politeness" / "instruction-data-with-preference.json"
-    if not path.exists():
-        pytest.skip(f"needs {path.name} from rasbt/LLMs-from-scratch")
+    path = public("rasbt-politeness/instruction-data-with-preference.json")
     rows = [row for row in json.loads(path.read_text()) if row["chosen"] != row["rejected"]]
     data, held_out = (
         write_rows(tmp_path / "train.jsonl", rows[:96]),
         write_rows(tmp_path / "held_out.jsonl", rows[-64:]),
     )
-    recipe = {"bits": 4, "learning_rate": 2e-4, "lora_r": 16, "lora_alpha": 32, "max_steps": 24}
+    recipe = {
+        "bits": 4,
+        "learning_rate": 2e-4,
+        "lora_r": 16,
+        "lora_alpha": 32,
+        "max_steps": 24,
+        "warmup_steps": 0,
+    }
     batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
     assert train(SMOLLM, data, eval_data_path=held_out, forward="shared", **recipe, **batch) == 0
     first, *_, evaluation = read_lines(tmp_path / "run" / "metrics.jsonl")
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-3)
     assert evaluation["eval_loss"] < 0.62
+
+
+def colour_clips(folder, name, count, draws):
+    """Each clip shows one colour, then the other. Only the order of frames tells which came first."""
+    rows = []
+    for number in range(count):
+        colours = ["red", "blue"][:: 1 if number % 2 else -1]
+        shades = {colour: draws.integers(0, 60, 3) for colour in colours}
+        shades["red"][0], shades["blue"][2] = draws.integers(190, 256, 2)
+        frames = [np.full((64, 64, 3), shades[colour], np.uint8) for colour in colours]
+        clip = write_clip(folder / f"{name}{number}.mp4", frames, [0, 1])
+        answers = [f"{colour.capitalize()}." for colour in colours]
+        rows.append(
+            {
+                "video": clip,
+                "prompt": "Which colour does the video end on?",
+                "chosen": answers[1],
+                "rejected": answers[0],
+            }
+        )
+    return write_rows(folder / f"{name}.jsonl", rows)
+
+
+def test_both_forwards_equal_stock_transformers_on_smolvlm2_video(tmp_path):
+    data = colour_clips(tmp_path, "clips", 1, np.random.default_rng(0))
+    (row,) = read_lines(data)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM2, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM2)
+    with av.open(tmp_path / row["video"]) as container:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": row["prompt"]}]}]
+    asked = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    metadata = {"fps": 1, "frames_indices": [0, 1], "total_num_frames": 2, "duration": 2}
+    prompt, whole = (
+        processor(text=text, videos=[[frames]], video_metadata=[[metadata]], return_tensors="pt")
+        for text in (asked, f"{asked} {row['chosen']}<end_of_utterance>\n")
+    )
+    logp, tokens = stock_score(model, prompt, whole)
+    for forward in ("shared", "concatenated"):
+        (line,) = score(SMOLVLM2, data, forward=forward)
+        assert (line["logps"][0], line["tokens"][0]) == (pytest.approx(logp, abs=1e-3), tokens)
+
+
+@pytest.mark.slow
+def test_smolvlm2_learns_the_order_of_frames_in_4_bits(tmp_path):
+    draws = np.random.default_rng(0)
+    data, held_out = colour_clips(tmp_path, "train", 16, draws), colour_clips(tmp_path, "held_out", 16, draws)
+    recipe = {
+        "bits": 4,
+        "learning_rate": 3e-4,
+        "rpo_alpha": 1,
+        "max_steps": 20,
+        "gradient_checkpointing": False,
+    }
+    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
+    assert train(SMOLVLM2, data, eval_data_path=held_out, forward="shared", **recipe, **batch) == 0
+    first, *_, evaluation = read_lines(tmp_path / "run" / "metrics.jsonl")
+    print(first, evaluation)
+    assert evaluation["eval_logps/accuracies"] >= 0.9
+    assert evaluation["eval_losses/dpo"] < 0.5

@@ -14,13 +14,15 @@ CORPUS = [
 
 PARTS = (
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{% if part.type == 'image' %}PICTURE{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+    "{% if part.type == 'image' %}PICTURE{% elif part.type == 'video' %}CLIP"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
 )
 
 
-def chat_template(picture="", start=""):
+def chat_template(picture="", start="", clip=""):
+    content = PARTS.replace("PICTURE", picture).replace("CLIP", clip)
     return (
-        start + "{% for m in messages %}<|im_start|>{{ m.role }}\n" + PARTS.replace("PICTURE", picture)
+        start + "{% for m in messages %}<|im_start|>{{ m.role }}\n" + content
         + "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )  # fmt: skip
 
@@ -112,17 +114,46 @@ def llava():
     return config, processor
 
 
-def smolvlm():
+def smolvlm(video=False):
+    """SmolVLM is Idefics3's architecture. SmolVLM2, which reads video, has classes of its own."""
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
-    words = tokenizer(special=["<image>", "<fake_token_around_image>", "<global-img>", *tiles])
-    pictures = hf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
-    processor = hf.Idefics3Processor(pictures, words, 4, chat_template("<image>", start="<s>"))
-    config = hf.Idefics3Config(
+    words = tokenizer(
+        special=["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles]
+    )
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    template = chat_template("<image>", start="<s>")
+    if video:
+        parts = hf.SmolVLMImageProcessor(**sizes), words, hf.SmolVLMVideoProcessor(**sizes)
+        processor = hf.SmolVLMProcessor(*parts, 4, template)
+    else:
+        processor = hf.Idefics3Processor(hf.Idefics3ImageProcessor(**sizes), words, 4, template)
+    config = (hf.SmolVLMConfig if video else hf.Idefics3Config)(
         vision_config=VISION,
         text_config=hf.LlamaConfig(**text_config(words)),
         image_token_id=processor.image_token_id,
         pad_token_id=None,
         scale_factor=2,
+    )
+    return config, processor
+
+
+def onevision():
+    words = tokenizer(image_token="<image>", video_token="<video>")
+    size, grids = {"height": 32, "width": 32}, [[32, 32], [32, 64], [64, 32]]
+    processor = hf.LlavaOnevisionProcessor(
+        hf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=grids),
+        words,
+        hf.LlavaOnevisionVideoProcessor(size=size),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        chat_template=chat_template("<image>", clip="<video>"),
+    )
+    config = hf.LlavaOnevisionConfig(
+        vision_config=hf.SiglipVisionConfig(**VISION, vision_use_head=False),
+        text_config=hf.Qwen2Config(**text_config(words)),
+        image_token_index=words.image_token_id,
+        video_token_index=words.video_token_id,
+        image_grid_pinpoints=grids,
     )
     return config, processor
 
@@ -139,8 +170,8 @@ def qwen3_vl():
     processor = hf.Qwen3VLProcessor(
         hf.Qwen2VLImageProcessor(size=area, patch_size=8),
         words,
-        hf.Qwen3VLVideoProcessor(),
-        chat_template("<|vision_start|><|image_pad|><|vision_end|>"),
+        hf.Qwen3VLVideoProcessor(size=area | {"longest_edge": 4 * 64 * 64}, patch_size=8),
+        chat_template("<|vision_start|><|image_pad|><|vision_end|>", clip="<|video_pad|>"),
     )
     rope = {
         "rope_type": "default",
@@ -187,17 +218,30 @@ def gemma3():
 
 
 VISION_FAMILIES = {"smolvlm": smolvlm, "llava": llava, "qwen3_vl": qwen3_vl, "gemma3": gemma3}
-FAMILIES = VISION_FAMILIES | {
-    "llama": text_model(hf.LlamaConfig, attention_dropout=0.3),
-    "mistral": text_model(hf.MistralConfig, sliding_window=9),
-    "gpt2": gpt2,
-    "gemma2": text_model(hf.Gemma2Config, attn_logit_softcapping=2.0),
-    "lfm2": text_model(hf.Lfm2Config, layer_types=["conv", "full_attention"]),
-}
+VIDEO_FAMILIES = {"smolvlm2": lambda: smolvlm(video=True), "onevision": onevision, "qwen3_vl": qwen3_vl}
+FAMILIES = (
+    VISION_FAMILIES
+    | VIDEO_FAMILIES
+    | {
+        "llama": text_model(hf.LlamaConfig, attention_dropout=0.3),
+        "mistral": text_model(hf.MistralConfig, sliding_window=9),
+        "gpt2": gpt2,
+        "moe": text_model(hf.Qwen3MoeConfig, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64),
+        "faint_lfm2": text_model(
+            hf.Lfm2Config, layer_types=["conv", "full_attention"], initializer_range=0.05
+        ),
+        "gemma2": text_model(hf.Gemma2Config, attn_logit_softcapping=2.0),
+        "lfm2": text_model(hf.Lfm2Config, layer_types=["conv", "full_attention"]),
+    }
+)
 
 
 def auto_class(family):
-    return hf.AutoModelForImageTextToText if family in VISION_FAMILIES else hf.AutoModelForCausalLM
+    return (
+        hf.AutoModelForImageTextToText
+        if family in VISION_FAMILIES | VIDEO_FAMILIES
+        else hf.AutoModelForCausalLM
+    )
 
 
 def save(family, folder):

@@ -1,17 +1,26 @@
 """Which tokens are shared, scored and cut."""
 
 import logging
+import re
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from data_utils.dataset import index_groups, read_groups
-from data_utils.encoding import Encoder
 from data_utils.errors import UserError
-from data_utils.settings import DataSettings
 from tests import tiny
-from tests.helpers import conversation, draw, ranked_rows, write_rows
+from tests.helpers import (
+    assistant,
+    conversation,
+    draw,
+    load_data,
+    noise_clip,
+    ranked_rows,
+    user,
+    write_clip,
+    write_rows,
+)
 
 CHAT = tiny.chat_template(start="<s>")
 PAIR = {"prompt": "Colour?", "chosen": "red", "rejected": "7"}
@@ -20,8 +29,7 @@ PAIR = {"prompt": "Colour?", "chosen": "red", "rejected": "7"}
 @pytest.fixture
 def encode(tmp_path):
     def encode(processor, *rows, **changes):
-        settings = DataSettings(data_path=write_rows(tmp_path / "rows.jsonl", rows), **changes)
-        dataset = index_groups(read_groups(settings.data_path, settings), Encoder(processor, settings))
+        (dataset,) = load_data(write_rows(tmp_path / "rows.jsonl", rows), processor, **changes)
         return [dataset.encode(index) for index in range(len(dataset))]
 
     return encode
@@ -178,12 +186,12 @@ def test_a_picture_goes_to_its_placeholder_or_first(encode, tmp_path, prompt, ex
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"prompt": "<image> or <image>?"}, "places for 2 picture"),
-        ({"image": None, "prompt": "<image>\nColour?"}, "1 <image>, but 0 picture"),
+        ({"prompt": "<image> or <image>?"}, "2 place.s. for images"),
+        ({"image": None, "prompt": "<image>\nColour?"}, "1 <image>, but the row gives 0"),
         ({"chosen": "like <image>"}, "after the prompt"),
         ({"chosen": [{"role": "assistant", "content": [{"type": "image"}]}]}, "after the prompt"),
-        ({"image": "nowhere.png"}, "no picture at .*nowhere.png"),
-        ({"image": "rows.jsonl"}, "cannot read the picture"),
+        ({"image": "nowhere.png"}, "no image file at .*nowhere.png"),
+        ({"image": "rows.jsonl"}, "is not a picture"),
         ({"chosen": "\ud83d"}, "surrogate"),
     ],
 )
@@ -194,7 +202,7 @@ def test_a_row_that_cannot_be_encoded_is_named(encode, tmp_path, changes, cause)
 
 
 def test_what_a_model_cannot_read_is_refused(encode, tmp_path):
-    with pytest.raises(UserError, match="reads text only"):
+    with pytest.raises(UserError, match="which this model does not read"):
         encode(tiny.tokenizer(CHAT), PAIR | {"image": draw(tmp_path / "a.png")})
     with pytest.raises(UserError, match="need a chat template"):
         encode(tiny.tokenizer(), PAIR | {"prompt": [{"role": "user", "content": "Colour?"}]})
@@ -210,32 +218,134 @@ def test_max_image_size_bounds_the_picture(encode, tmp_path, family, limit, toke
     assert group.prefix.count(config.image_token_id) == tokens
 
 
-def test_a_cut_keeps_the_prompt_invents_no_eos_and_is_counted(encode, caplog):
+def test_max_pixels_bounds_a_model_that_budgets_by_area(encode, tmp_path):
+    config, processor = tiny.qwen3_vl()
+    (group,) = encode(processor, PAIR | {"image": draw(tmp_path / "a.png", (100, 60))}, max_pixels=1600)
+    assert group.prefix.count(config.image_token_id) == 6  # of 16 x 16 pixels each
+    assert processor.image_processor.size["longest_edge"] == 1600, "so the saved processor has the bound too"
+
+
+@pytest.mark.parametrize("prompt", ["Why?", "<video>\nWhy?", "<image>\nWhy?"])
+def test_a_video_goes_to_either_placeholder_or_first(encode, tmp_path, prompt):
+    _, processor = tiny.onevision()
+    (group,) = encode(processor, PAIR | {"prompt": prompt, "video": noise_clip(tmp_path / "a.mp4", 9)})
+    assert (
+        processor.decode(group.prefix)
+        == f"<s><|im_start|>user\n{'<video>' * 13}Why?<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "times"),
+    [("smolvlm2", ["00:00", "00:01", "00:07", "01:10"]), ("qwen3_vl", ["<0.7 seconds>", "<38.5 seconds>"])],
+)
+def test_the_processor_gets_the_real_times_and_samples_no_further(encode, tmp_path, family, times):
+    _, processor = tiny.VIDEO_FAMILIES[family]()
+    clip = write_clip(tmp_path / "a.mp4", np.zeros((4, 32, 32, 3), np.uint8), [0, 1.4, 7, 70])
+    (group,) = encode(processor, PAIR | {"video": clip})
+    assert re.findall(r"(?<=from )\d\d:\d\d|<[\d.]+ seconds>", processor.decode(group.prefix)) == times
+
+
+def test_media_that_a_model_would_mix_up_or_cannot_read_is_refused(encode, tmp_path):
+    row = PAIR | {"video": noise_clip(tmp_path / "a.mp4", 5)}
+    with pytest.raises(UserError, match="a video, which this model does not read"):
+        encode(tiny.llava()[1], row)
+    with pytest.raises(UserError, match="pictures and video in one prompt"):
+        encode(tiny.smolvlm(video=True)[1], row | {"image": draw(tmp_path / "a.png")})
+
+
+# As in Qwen3's, reasoning is written only for the turns after the last question.
+THINKING = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
+)
+CALL = {"type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
+TOOL_USE = [
+    assistant("") | {"reasoning_content": "I must look.", "tool_calls": [CALL]},
+    {"role": "tool", "content": "red"},
+    assistant("It is red.") | {"reasoning_content": "Now I know."},
+]
+
+
+def test_reasoning_and_tool_calls_are_scored_in_the_context_of_inference(encode):
+    words = tiny.tokenizer(THINKING)
+    prompt = [user("Hello"), assistant("Yes?") | {"reasoning_content": "Old."}, user("Colour?")]
+    tools = [{"name": "look", "parameters": {}}]
+    (group,) = encode(words, {"prompt": prompt, "chosen": TOOL_USE, "rejected": "No.", "tools": tools})
+    inference = words.apply_chat_template(prompt, tools=tools, add_generation_prompt=True, return_dict=False)
+    assert group.prefix[: len(inference)] == inference
+    assert "Old." not in words.decode(group.prefix)
+    assert scored_turns(words, group.answers[0]) == [
+        'I must look.</think><call>{"name": "look", "arguments": {"at": "it"}}</call><|im_end|>',
+        "Now I know.</think>It is red.<|im_end|>",
+    ]
+    assert scored_turns(words, group.answers[1]) == ["No.<|im_end|>"], (
+        "not the empty block that the template adds"
+    )
+
+
+def test_what_the_template_leaves_out_is_reported(encode, caplog):
+    thought = assistant("Red.") | {"reasoning_content": "Lost."}
+    caplog.set_level(logging.INFO)
+    encode(
+        tiny.tokenizer(THINKING),
+        PAIR | {"chosen": [thought, user("Sure?"), assistant("Yes.")]},
+        PAIR | {"chosen": [thought]},
+    )
+    assert "1 have reasoning that the chat template leaves out: row 0" in caplog.text
+    encode(tiny.tokenizer(CHAT), PAIR | {"tools": [{"name": "look"}]})
+    assert "1 have tools that the chat template leaves out: row 0" in caplog.text
+    with pytest.raises(UserError, match="does not write tool calls"):
+        encode(tiny.tokenizer(CHAT), PAIR | {"chosen": TOOL_USE})
+
+
+def test_a_system_prompt_that_the_template_writes_only_when_asking_is_kept(encode):
+    mistral = (
+        "{% for m in messages %}{% if m.role == 'user' %}[INST] "
+        "{% if loop.last and messages[0].role == 'system' %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]"
+        "{% elif m.role == 'assistant' %} {{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    words = tiny.tokenizer(mistral)
+    (group,) = encode(words, PAIR | {"system": "Be brief."})
+    assert row_text(words, group, 0) == "[INST] Be brief. Colour?[/INST] red</s>"
+    assert scored_turns(words, group.answers[0]) == [" red</s>"]
+
+
+@pytest.mark.parametrize("family", ["text", "smolvlm"])
+def test_template_options_hold_for_training_generation_and_the_saved_processor(tmp_path, family):
+    processor = tiny.tokenizer(THINKING) if family == "text" else tiny.smolvlm()[1]
+    system = 'Don\'t say "{{ no }}".\nÇa va?'
+    options = {
+        "system_prompt": system,
+        "chat_template_kwargs": {"enable_thinking": False} if family == "text" else {},
+    }
+    rows = write_rows(tmp_path / "rows.jsonl", [PAIR, PAIR | {"system": "Mine."}])
+    (dataset,) = load_data(rows, processor, **options)
+    encoder = dataset.encoder
+    trained, own = (processor.decode(dataset.encode(index).prefix) for index in (0, 1))
+    assert system in trained
+    assert ("Mine." in own, system in own) == (True, False)
+    assert trained.endswith("<think></think>") == (family == "text")
+    assert processor.decode(encoder.encode_prompt(dataset.group(0)).prefix) == trained
+
+    encoder.save_processor(tmp_path / "saved")
+    saved = type(processor).from_pretrained(tmp_path / "saved")
+    for chat, expected in (
+        ([user("Colour?")], trained),
+        ([{"role": "system", "content": "Mine."}, user("Colour?")], own),
+    ):
+        assert saved.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) == expected
+
+
+def test_without_a_template_a_system_prompt_is_joined_on_or_refused(encode):
     words = tiny.tokenizer()
-    rows = [
-        {"prompt": "Colour:", "chosen": " red" * 20, "rejected": " blue"},
-        {"prompt": "Colour:", "chosen": " red" * 20, "rejected": " red" * 21},
-        {"prompt": "Colour:" * 20, "chosen": " red", "rejected": " blue"},
-        {"prompt": "Colour:", "chosen": " red", "rejected": " red"},
-    ]
-    with caplog.at_level(logging.WARNING):
-        (group,) = encode(words, *rows, model_max_length=6)
-    assert [row_text(words, group, k) for k in (0, 1)] == ["<s>Colour: red red red", "<s>Colour: blue</s>"]
-    assert caplog.messages[0].split("; ")[1:] == [
-        "1 cut to 6 tokens (row 0)",
-        "1 dropped because the answers are equal within --model_max_length (6 tokens) (row 1)",
-        "1 dropped because the prompt alone fills --model_max_length (6 tokens) (row 2)",
-        "1 dropped because the answers are equal (row 3).",
-    ]
-    with pytest.raises(UserError, match="no usable rows"):
-        encode(words, *rows[1:], model_max_length=6)
-
-
-@pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
-def test_picture_tokens_count_towards_the_limit_and_stay_whole(encode, tmp_path, family):
-    _, processor = tiny.VISION_FAMILIES[family]()
-    row = PAIR | {"chosen": "It is red. " * 9, "image": draw(tmp_path / "a.png", (70, 30))}
-    (whole,) = encode(processor, row)
-    (cut,) = encode(processor, row, model_max_length=len(whole.prefix) + 5)
-    assert cut.prefix == whole.prefix
-    assert cut.answers[0].ids == whole.answers[0].ids[:5]
+    (group,) = encode(words, PAIR, system_prompt="Be brief.")
+    assert row_text(words, group, 0) == "<s>Be brief.\n\nColour?red</s>"
+    with pytest.raises(UserError, match="cannot be put in"):
+        encode(tiny.tokenizer(CHAT), PAIR | {"prompt": TEMPLATED}, system_prompt="Be brief.")

@@ -2,10 +2,18 @@ from itertools import islice
 
 import pytest
 
-from data_utils.dataset import Dataset, Entry
 from data_utils.steps import Split, StepSource
 
-DATASET = Dataset([Entry(None, 5, [n + 2, 3], [n + 1, 3]) for n in range(11)], None)
+
+class ElevenGroups:
+    def __len__(self):
+        return 11
+
+    def counts(self, indices):
+        return {"chosen_tokens": sum(index + 1 for index in indices)}
+
+
+DATASET = ElevenGroups()
 
 
 def first_steps(split, seed=0, count=6, position=0):

@@ -15,6 +15,7 @@ from dpo.settings import ScoreSettings, TrainSettings
 from tests.helpers import (
     adapter_weights,
     as_flags,
+    draw,
     launch,
     pairs,
     run_process,
@@ -44,6 +45,8 @@ def parse(*words):
         ("--bf16 True", "bf16", True),
         ("--gradient_checkpointing False", "gradient_checkpointing", False),
         ("--double_quant=0", "double_quant", False),
+        ("--columns chosen=good,rejected=bad", "columns", {"chosen": "good", "rejected": "bad"}),
+        ("--path_map /a=/b,c C:\\d=/e", "path_map", {"/a": "/b,c", "C:\\d": "/e"}),
         ("--max_steps -1", "max_steps", None),
         ("--report_to wandb tensorboard", "report_to", ["wandb", "tensorboard"]),
         (
@@ -64,6 +67,18 @@ def test_flags_win_over_the_config_file(tmp_path):
     settings = parse("--beta", "0.2", "--config", tmp_path / "run.yaml")
     assert (settings.beta, settings.lora_r, settings.learning_rate) == (0.2, 8, 1e-4)
     assert (settings.report_to, settings.run_name) == (["none"], "7")
+
+
+def test_a_flag_also_wins_over_the_setting_that_would_take_its_place(tmp_path):
+    (tmp_path / "run.yaml").write_text("max_steps: 1\nwarmup_steps: 9\n")
+    settings = parse("--config", tmp_path / "run.yaml", "--num_train_epochs", 3, "--warmup_ratio", 0)
+    assert (settings.max_steps, settings.warmup_steps) == (None, None)
+
+
+def test_braces_in_the_working_folder_are_no_setting(tmp_path, monkeypatch):
+    (tmp_path / "a{b}").mkdir()
+    monkeypatch.chdir(tmp_path / "a{b}")
+    assert parse("--output_dir", "~runs/{beta}").output_dir == tmp_path / "a{b}" / "~runs" / "0.1"
 
 
 def test_adapter_path_is_adapter():
@@ -107,7 +122,7 @@ def refusal(monkeypatch, capsys, tmp_path):
     ("words", "message"),
     [
         ("--lerning_rate 1", "Unknown flag --lerning_rate. Did you mean --learning_rate?"),
-        ("--model x", "Did you mean --model_name_or_path?"),
+        ("--model x", "--model_max_length or --model_name_or_path?"),
         ("--seed 1 stray", "Unexpected argument 'stray'"),
         ("--beta 0", "--beta 0: should be greater than 0"),
         ("--beta -0.1", "--beta -0.1: should be greater than 0"),
@@ -122,6 +137,14 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("--quant_type fp4", "apply to --bits 4"),
         ("--eval_steps 5", "needs --eval_data_path"),
         ("--report_to none wandb", "cannot stand beside"),
+        ("--eval_ratio 0.1 --eval_split test", "cannot stand beside"),
+        ("--max_eval_samples 1", "needs --eval_data_path"),
+        ("--columns good", "should be written as NAME=VALUE"),
+        ("--columns good=chosen", "'good' is not a name that we read"),
+        ("--chat_template_kwargs {oops", "should be JSON"),
+        ('--chat_template_kwargs {"enable_thinking":false}', "has no variable 'enable_thinking'"),
+        ("--dataset_split test", "not a folder or data set with splits"),
+        ("--data_path sft.jsonl", "it has one answer"),
         ("--num_levels 3", "fewer than --num_levels 3"),
         ("--output_dir runs/{betta}", "'betta'"),
         ("--output_dir one.jsonl/run", "not a folder that can be written"),
@@ -131,7 +154,7 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("--data_path missing.jsonl", "missing.jsonl: No such file"),
         ("--eval_data_path missing.jsonl", "missing.jsonl: No such file"),
         ("--data_path malformed.jsonl", "malformed.jsonl, row 1 (line 2): no 'rejected'"),
-        ("--eval_data_path picture.jsonl", "picture.jsonl, row 0: it has a picture"),
+        ("--eval_data_path picture.jsonl", "picture.jsonl, row 0 (line 1): it has a picture"),
         ("--image_folder missing", "missing is not a folder"),
         ("--model_name_or_path ./no/such/model", "--model_name_or_path ./no/such/model is not a folder"),
         ("--model_name_or_path foreign", "has no config.json"),
@@ -141,7 +164,8 @@ def refusal(monkeypatch, capsys, tmp_path):
 def test_a_mistake_in_train_is_refused(llama, tmp_path, refusal, words, message):
     data = write_rows(tmp_path / "one.jsonl", pairs(1))
     write_rows(tmp_path / "malformed.jsonl", [*pairs(1), {"prompt": "Q", "chosen": "A"}])
-    write_rows(tmp_path / "picture.jsonl", [pairs(1)[0] | {"image": "a.png"}])
+    write_rows(tmp_path / "picture.jsonl", [pairs(1)[0] | {"image": draw(tmp_path / "a.png")}])
+    write_rows(tmp_path / "sft.jsonl", [{"prompt": "Q", "completion": "A"}])
     (tmp_path / "typo.yaml").write_text("betta: 1")
     (tmp_path / "foreign" / "checkpoint-500").mkdir(parents=True)
     transformers.T5Config().save_pretrained(tmp_path / "t5")
@@ -185,11 +209,16 @@ def test_the_launchers_precision_counts_where_flags_are_silent(llama, data, monk
     ("words", "message"),
     [
         ("--adapter .", "has no adapter_config.json"),
-        ("--output pairs.jsonl", "the data itself"),
+        ("--output pairs.jsonl", "not an earlier output"),
+        ("--output tuned/adapter_model.safetensors", "not an earlier output"),
+        ("--adapter tuned", "is a PROMPT_TUNING adapter"),
         ("--beta 1", "Unknown flag"),
     ],
 )
-def test_a_mistake_in_score_is_refused(llama, data, refusal, words, message):
+def test_a_mistake_in_score_is_refused(llama, data, tmp_path, refusal, words, message):
+    (tmp_path / "tuned").mkdir()
+    (tmp_path / "tuned" / "adapter_model.safetensors").write_text("weights")
+    (tmp_path / "tuned" / "adapter_config.json").write_text('{"peft_type": "PROMPT_TUNING"}')
     flags = as_flags(model_name_or_path=llama, data_path=data, output="scores.jsonl")
     assert message in refusal("score", *flags, *words.split())
 
@@ -218,3 +247,8 @@ def test_accelerate_launch_is_the_same_program(llama, data, tmp_path, config):
     assert_close(adapter_weights(tmp_path / "launched"), adapter_weights(tmp_path / "run"), atol=1e-6, rtol=0)
     bar = done.stderr[done.stderr.rindex("Training") :]
     assert all(part in bar for part in ("2/2", "<00:00", "loss 0.", "accuracy"))
+
+
+def test_a_wandb_variable_that_wandb_refuses_is_named(llama, data, monkeypatch, refusal):
+    monkeypatch.setenv("WANDB_PROJECT", "team/project")
+    assert "WANDB_* variable" in refusal("train", *train_flags(llama, data, report_to="wandb"))

@@ -74,7 +74,7 @@ def test_gradients_survive_a_reference_pass_an_evaluation_and_generation(llama, 
     assert_close(gradient(), before, atol=0, rtol=0)
     run.learner.evaluate(plan_step(dataset, range(3), Split(2)))
     assert_close(gradient(), before, atol=0, rtol=0)
-    generate(scorer, dataset.encoder.encode_prompt(dataset.entries[0].group), max_new_tokens=3)
+    generate(scorer, dataset.encoder.encode_prompt(dataset.group(0)), max_new_tokens=3)
     scorer.eval()
     assert_close(gradient(), before, atol=0, rtol=0)
     assert torch.equal(run.learner.reference(batch), reference)
@@ -219,3 +219,18 @@ def stock_logps(model, group):
         logps = logits[0, len(group.prefix) - 1 :].log_softmax(-1)
         sums.append(sum(float(logps[index, answer.ids[index]]) for index in answer.scored))
     return sums
+
+
+def test_fp16_stops_before_its_loss_scale_decays_to_nothing(llama, data, monkeypatch, capsys):
+    spoil_objective(monkeypatch, lambda step, loss: loss * math.inf if step % 2 else loss)
+    assert train(llama, data, max_steps=60, bits=16, fp16=True, **WHOLE_SET) == 1
+    assert "keeps overflowing in fp16" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_names_the_flags_that_help(llama, data, monkeypatch, capsys):
+    def exhausted(step, loss):
+        raise torch.OutOfMemoryError
+
+    spoil_objective(monkeypatch, exhausted)
+    assert train(llama, data) == 1
+    assert "Lower --per_device_train_batch_size" in capsys.readouterr().err

@@ -14,10 +14,15 @@ def softplus(x):
     return math.log1p(math.exp(x))
 
 
-def sums(policy, reference, turns=None, **settings):
+def sums(policy, reference, turns=None, ranks=None, **settings):
     policy, reference = torch.as_tensor(policy), torch.as_tensor(reference)
     turns = torch.zeros_like(policy, dtype=torch.long) if turns is None else torch.tensor(turns)
-    return objective(Scores(policy, reference, turns), ObjectiveSettings(**settings))
+    ranks = (
+        torch.where(turns[..., 0] >= 0, torch.arange(turns.shape[1]), -1)
+        if ranks is None
+        else torch.tensor(ranks)
+    )
+    return objective(Scores(policy, reference, turns, ranks), ObjectiveSettings(**settings))
 
 
 def loss(parts):
@@ -88,3 +93,8 @@ def test_a_small_margin_between_long_answers_matches_an_fp64_sum():
     policy[0, 0, 17] += 1e-3
     exact = 0.1 * (policy.double() - reference.double()).sum()
     assert float(sums(policy, reference)["rewards/margins"].value) == pytest.approx(float(exact), rel=1e-6)
+
+
+def test_answers_with_equal_scores_form_no_pair():
+    parts = sums([[[-1.0], [-5.0], [-3.0]]], torch.zeros(1, 3, 1), ranks=[[0, 0, 2]])
+    assert float(loss(parts)) == pytest.approx((softplus(-0.2) + softplus(0.2)) / 2)

@@ -1,18 +1,23 @@
 """Checkpoint discovery, and what an output folder accepts."""
 
 import shutil
+import signal
 
 import pytest
 import torch
 import transformers
 import yaml
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import dpo.checkpoints
 from dpo.checkpoints import find_checkpoints
 from dpo.cli import main
 from dpo.learner import Learner
-from tests.helpers import adapter_weights, pairs, read_lines, snapshot, train, write_rows
+from dpo.optimizer import build_optimizer, restore_optimizer
+from dpo.output_dir import locked
+from dpo.settings import OptimizerSettings
+from tests.helpers import DEVICES, adapter_weights, pairs, read_lines, snapshot, train, write_rows
 
 # Eleven rows make three steps an epoch.
 JOB = {
@@ -80,7 +85,14 @@ def test_a_finished_run_holds_what_the_manual_says(llama, data, tmp_path):
             "metrics.jsonl",
             "completed",
         ),
-        *("checkpoint-8", "checkpoint-9", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+        *(
+            ".lock",
+            "checkpoint-8",
+            "checkpoint-9",
+            "tokenizer.json",
+            "tokenizer_config.json",
+            "chat_template.jinja",
+        ),
     }
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run").chat_template
     assert yaml.safe_load((tmp_path / "run" / "run_config.yaml").read_text())["format_version"] == 1
@@ -207,3 +219,56 @@ def test_a_run_that_never_took_a_step_gives_way(llama, data, monkeypatch):
     interrupt_at(monkeypatch, 1)
     assert train(llama, data, per_device_train_batch_size=8) == 130
     assert train(llama, data, per_device_train_batch_size=1) == 0
+
+
+def test_a_live_run_keeps_its_folder(llama, data, tmp_path, capsys):
+    with locked(tmp_path / "run"):
+        assert train(llama, data) == 2
+    assert "still going" in capsys.readouterr().err
+    assert train(llama, data) == 0
+
+
+def test_a_failed_evaluation_loses_no_training(llama, data, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "evaluate", lambda *_: signal.raise_signal(signal.SIGINT))
+        assert train(llama, data, max_steps=3, eval_data_path=data) == 130
+    interrupt_at(monkeypatch, 1)
+    assert train(llama, data, max_steps=3, eval_data_path=data) == 0
+    assert ["eval_loss" in line for line in metrics(tmp_path / "run")] == [False, False, False, True]
+
+
+def test_other_base_weights_under_the_same_name_are_refused(llama, data, tmp_path, capsys):
+    model = shutil.copytree(llama, tmp_path / "model")
+    assert train(model, data, max_steps=1) == 0
+    weights = load_file(model / "model.safetensors")
+    save_file(
+        {name: 1.001 * weight for name, weight in weights.items()},
+        model / "model.safetensors",
+        {"format": "pt"},
+    )
+    assert train(model, data, max_steps=2) == 2
+    assert "other base weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_paged_moments_stay_paged_after_a_resume(device):
+    weight = torch.nn.Parameter(torch.ones(400, 400, device=device))
+    weight.grad = torch.rand_like(weight)
+    first, second = (
+        build_optimizer([weight], OptimizerSettings(optim="paged_adamw_32bit")) for _ in range(2)
+    )
+    first.step()
+    restore_optimizer(second, first.state_dict())
+    restored = second.state[weight]["state1"]
+    assert torch.equal(restored.cpu(), first.state[weight]["state1"].cpu())
+    assert getattr(restored, "is_paged", False) == (device == "cuda")
+
+
+@pytest.mark.cuda
+def test_a_run_on_a_card_resumes_near_the_unbroken_run(llama, data, tmp_path, monkeypatch):
+    """Attention's backward is not deterministic there."""
+    job = JOB | {"adam_epsilon": 1e-3}
+    assert train(llama, data, **job, output_dir=tmp_path / "unbroken") == 0
+    interrupt_at(monkeypatch, 6)
+    assert [train(llama, data, **job) for _ in range(2)] == [130, 0]
+    assert_close(adapter_weights(tmp_path / "run"), adapter_weights(tmp_path / "unbroken"), atol=1e-5, rtol=0)

@@ -20,7 +20,10 @@ from tests.helpers import (
 from tests.test_dpo import record_gradients
 
 
-@pytest.fixture(params=[("llama", "sigmoid", 32), ("llava", "multilevel", 4)], ids=lambda case: case[0])
+@pytest.fixture(
+    params=[("llama", "sigmoid", 32), ("llava", "multilevel", 4), ("gemma3", "sigmoid", 8)],
+    ids=lambda case: case[0],
+)
 def job(request, tiny_model, tmp_path):
     """Nine rows: a step of eight, then one that leaves the second rank nothing but filler."""
     family, loss_type, bits = request.param

@@ -24,7 +24,7 @@ def test_a_4_bit_micro_batch_uses_fused_attention_and_never_waits(tiny_model, tm
     def micro_batch():
         batch = scorer.prepare(groups)
         reference = AdapterDisabled(scorer)(batch)
-        scores = Scores(scorer(batch)["logps"], reference, batch.turns)
+        scores = Scores(scorer(batch)["logps"], reference, batch.turns, batch.ranks)
         objective(scores, ObjectiveSettings())["losses/dpo"].value.backward()
 
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):

@@ -22,7 +22,7 @@ from dpo.settings import ObjectiveSettings
 from models.hardware import Card
 from models.head import STATISTICS
 from models.vision import FeatureCache
-from tests.helpers import load_scorer, ranked_rows, write_rows
+from tests.helpers import load_scorer, ranked_rows, video_rows, write_rows
 from tests.tiny import VISION_FAMILIES
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="fake cuda needs a CUDA build of torch")
@@ -87,6 +87,8 @@ def load(tiny_model, tmp_path, monkeypatch):
 
     def load(family, card, **options):
         rows = ranked_rows(tmp_path, 4, pictures=family in VISION_FAMILIES)
+        if family == "onevision":
+            rows = video_rows(tmp_path, 4)[::2]
         scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
         scorer.use("shared")
         if family in ("smolvlm", "qwen3_vl"):  # whose own towers wait for the card
@@ -103,12 +105,12 @@ def loss_of(scorer, batch):
     reference = AdapterDisabled(scorer)(batch)
     policy = scorer(batch, list(STATISTICS))
     settings = ObjectiveSettings(loss_type="multilevel", rpo_alpha=1.0)
-    sums = objective(Scores(policy["logps"], reference, batch.turns), settings)
+    sums = objective(Scores(policy["logps"], reference, batch.turns, batch.ranks), settings)
     return [*policy.values(), *(part.value for part in sums.values())]
 
 
 @pytest.mark.parametrize("bits", [4, 16])
-@pytest.mark.parametrize("family", ["llama", "mistral", "llava", "smolvlm", "gemma3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "llava", "smolvlm", "gemma3", "onevision"])
 def test_reference_policy_and_loss_stay_on_the_card_and_never_wait(load, family, bits):
     scorer, batch = load(family, Card((8, 6)), bits=bits, bf16=True)
     with on_fake_card(scorer):

@@ -8,13 +8,12 @@ from torch.testing import assert_close
 
 import models.head
 from models.attention import Span
-from models.concatenated import PaddedRows
 from models.shared import PackedRow
 from models.vision import FeatureCache
-from tests.helpers import DEVICES, draw, gradients, load_scorer, ranked_rows, write_rows
-from tests.tiny import VISION_FAMILIES
+from tests.helpers import DEVICES, draw, gradients, load_scorer, ranked_rows, video_rows, write_rows
+from tests.tiny import VIDEO_FAMILIES, VISION_FAMILIES
 
-FAMILIES = ["llama", "mistral", *VISION_FAMILIES]
+FAMILIES = ["llama", "mistral", *VISION_FAMILIES, *(f"{family} video" for family in VIDEO_FAMILIES)]
 TOLERANCE = {"atol": 1e-4, "rtol": 0}
 
 
@@ -22,6 +21,8 @@ TOLERANCE = {"atol": 1e-4, "rtol": 0}
 def load(tiny_model, tmp_path):
     def load(family, answers=2, **options):
         rows = ranked_rows(tmp_path, answers, pictures=family in VISION_FAMILIES)
+        if family.endswith(" video"):
+            family, rows = family.split()[0], video_rows(tmp_path, answers)
         return load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
 
     return load
@@ -30,7 +31,7 @@ def load(tiny_model, tmp_path):
 def scores(scorer, forward, groups, spoil=None):
     scorer.use(forward)
     batch = scorer.prepare(groups)
-    assert type(batch.inputs) is {"shared": PackedRow, "concatenated": PaddedRows}[forward]
+    assert isinstance(batch.inputs, PackedRow) == (forward == "shared")
     if spoil:
         spoil(batch.inputs)
     return scorer(batch)["logps"]
@@ -198,3 +199,35 @@ def test_statistics_are_those_of_the_stock_logits(load):
     )
     assert scorer(scorer.prepare([greedy]), ["is_top_token"])["is_top_token"][0, 0, 0] == 1
     assert found["is_top_token"][0, 1, 0] == 0
+
+
+@pytest.mark.parametrize("forward", ["shared", "concatenated"])
+@pytest.mark.parametrize("family", VIDEO_FAMILIES)
+def test_the_order_of_frames_changes_a_score(tiny_model, tmp_path, family, forward):
+    for name, seeds in (("forwards", range(4)), ("backwards", reversed(range(4)))):
+        (tmp_path / name).mkdir()
+        for number, seed in enumerate(seeds):
+            draw(tmp_path / name / f"{number}.png", seed=seed)
+    rows = [
+        {"prompt": "Why?", "chosen": "Yes.", "rejected": "No.", "video": name}
+        for name in ("forwards", "backwards")
+    ]
+    scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), video_fps=2)
+    forwards, backwards = scores(scorer, forward, groups)
+    assert (forwards - backwards).abs().max() > 0.01
+
+
+def test_8_bit_checkpointing_gives_the_same_gradients(load):
+    with_it, without = (load("llava", bits=8, gradient_checkpointing=flag) for flag in (True, False))
+    assert_close(*(scores_and_gradients(scorer, "shared", groups) for scorer, groups in (with_it, without)))
+
+
+@pytest.mark.parametrize("bits", [4, 8, 32])
+def test_no_graph_is_kept_through_the_frozen_tower(load, bits):
+    scorer, groups = load("llava", bits=bits)
+    kept = []
+    scorer.stock_model.model.multi_modal_projector.register_forward_hook(
+        lambda m, a, out: kept.append(out.requires_grad)
+    )
+    scores(scorer, "concatenated", groups)
+    assert kept == [False]

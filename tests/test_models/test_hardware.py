@@ -39,10 +39,12 @@ def test_compute_dtype(card, flags, family, dtype):
     assert compute_dtype(card, ModelSettings(model_name_or_path="m", **flags), family) == dtype
 
 
-@pytest.mark.parametrize(("flag", "family"), [("bf16", "llama"), ("fp16", "gemma3")])
+@pytest.mark.parametrize(("flag", "family"), [("bf16", "llama"), ("fp16", "gemma3"), ("bits", "gemma3")])
 def test_a_precision_that_cannot_work_is_refused(flag, family):
     with pytest.raises(UserError, match=f"--{flag}"):
-        compute_dtype(T4, ModelSettings(model_name_or_path="m", **{flag: True}), family)
+        compute_dtype(
+            T4, ModelSettings(model_name_or_path="m", **{flag: 8 if flag == "bits" else True}), family
+        )
 
 
 @pytest.mark.parametrize(

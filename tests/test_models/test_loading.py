@@ -3,6 +3,7 @@ import shutil
 import bitsandbytes as bnb
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from data_utils.errors import UserError
@@ -51,3 +52,39 @@ def test_a_missing_weight_is_not_left_random(llama, data, tmp_path):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(UserError, match=r"model\.norm\.weight"):
         load_scorer(folder, data)
+
+
+def test_half_downloaded_weights_are_refused(llama, data, tmp_path):
+    weights = shutil.copytree(llama, tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1000])
+    with pytest.raises(UserError, match="Cannot load the weights"):
+        load_scorer(weights.parent, data)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_8_bit_layers_pick_no_outliers(llama, data, tmp_path, stored):
+    model = store_quantised(llama, tmp_path, load_in_8bit=True) if stored else llama
+    scorer, _ = load_scorer(model, data, bits=8)
+    assert {m.state.threshold for m in scorer.modules() if isinstance(m, bnb.nn.Linear8bitLt)} == {0}
+
+
+def test_a_model_stored_in_4_bits_computes_as_the_flags_say_or_is_refused(llama, data, tmp_path):
+    model = store_quantised(llama, tmp_path, load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    with pytest.raises(UserError, match="bnb_4bit_quant_type fp4"):
+        load_scorer(model, data, bits=4)
+    scorer, _ = load_scorer(model, data, bits=4, quant_type="fp4", double_quant=False, fp16=True)
+    assert {m.compute_dtype for m in scorer.modules() if isinstance(m, bnb.nn.Linear4bit)} == {torch.float16}
+
+
+def test_experts_that_stay_unquantised_are_announced(tiny_model, data, caplog):
+    load_scorer(tiny_model("moe"), data, bits=4)
+    assert "fused experts" in caplog.text
+
+
+def store_quantised(model, tmp_path, **options):
+    folder = shutil.copytree(model, tmp_path / "stored")
+    config = transformers.BitsAndBytesConfig(**options)
+    transformers.AutoModelForCausalLM.from_pretrained(
+        model, quantization_config=config, device_map="cpu"
+    ).save_pretrained(folder)
+    return folder

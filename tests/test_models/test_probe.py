@@ -25,7 +25,7 @@ def load(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("bits", [32, 16, 4])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", *VISION_FAMILIES])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "moe", *VISION_FAMILIES])
 def test_auto_takes_shared_where_it_is_right(load, family, bits, device):
     scorer, groups = load(family, bits=bits, device=device)
     choose_forward(scorer, groups, "auto")
@@ -34,7 +34,12 @@ def test_auto_takes_shared_where_it_is_right(load, family, bits, device):
 
 @pytest.mark.parametrize("bits", [32, 16])
 @pytest.mark.parametrize(
-    ("family", "reason"), [("lfm2", "editing one answer moves"), ("gemma2", "soft-capping")]
+    ("family", "reason"),
+    [
+        ("lfm2", "editing one answer moves"),
+        ("faint_lfm2", "editing one answer moves"),
+        ("gemma2", "soft-capping"),
+    ],
 )
 def test_auto_falls_back_and_says_why(load, caplog, family, reason, bits):
     scorer, groups = load(family, bits=bits)

@@ -1,0 +1,78 @@
+"""What a data set would teach besides what it is meant to: repeats, contradictions, leaks and length."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+
+from data_utils.dataset import Dataset
+
+BAR_WIDTH = 40
+
+
+def length_histograms(dataset: Dataset) -> list[str]:
+    unit = "tokens" if dataset.encoder else "characters"
+    prompts = dataset.column("prefix_length").to_numpy()
+    answers = dataset.column("answer_lengths").combine_chunks().flatten().to_numpy()
+    return _histogram(f"Prompts, in {unit}", prompts) + _histogram(f"Answers, in {unit}", answers)
+
+
+def repeats(dataset: Dataset) -> list[str]:
+    """Rows that repeat an earlier one, and rows that reverse an earlier one's preference."""
+    prompts = dataset.column("prompt_key").to_numpy()
+    keys, counts = np.unique(prompts, return_counts=True)
+    records = dataset.usable[np.isin(prompts, keys[counts > 1])]
+    columns = (
+        dataset.table[name].take(records).to_pylist() for name in ("prompt_key", "answer_keys", "ranks")
+    )
+    seen, preferred, found = set(), set(), defaultdict(list)
+    for record, prompt, answers, ranks in zip(records, *columns, strict=True):
+        pairs = {(prompt, answers[i], answers[j]) for i, j in _pairs(ranks) if answers[i] != answers[j]}
+        if (row := (prompt, *answers, *ranks)) in seen:
+            found["Duplicates"].append(record)
+        if any((prompt, worse, better) in preferred for _, better, worse in pairs):
+            found["Contradictory pairs"].append(record)
+        seen.add(row)
+        preferred |= pairs
+    return [_finding(title, dataset, found[title]) for title in ("Duplicates", "Contradictory pairs")]
+
+
+def overlap(training: Dataset, held_out: Dataset) -> str:
+    leaked = np.isin(held_out.column("prompt_key").to_numpy(), training.column("prompt_key").to_numpy())
+    return _finding(
+        "Held-out rows whose prompt is also trained on", held_out, held_out.usable[leaked].tolist()
+    )
+
+
+def length_bias(dataset: Dataset) -> str:
+    wins = losses = 0
+    for lengths, ranks in zip(
+        dataset.column("scored_tokens").chunks, dataset.column("ranks").chunks, strict=True
+    ):
+        for row_lengths, row_ranks in zip(lengths.to_pylist(), ranks.to_pylist(), strict=True):
+            for better, worse in _pairs(row_ranks):
+                wins += row_lengths[better] > row_lengths[worse]
+                losses += row_lengths[better] < row_lengths[worse]
+    if not wins + losses:
+        return "No pair of answers differs in length."
+    return f"The longer answer wins {wins / (wins + losses):.0%} of the {wins + losses:,} pairs that differ in length."
+
+
+def _pairs(ranks: list[int]) -> Iterator[tuple[int, int]]:
+    return ((i, j) for i, j in combinations(range(len(ranks)), 2) if ranks[i] < ranks[j])
+
+
+def _finding(title: str, dataset: Dataset, records: list[int]) -> str:
+    return f"{title}: {len(records):,} ({dataset.list_rows(records)})" if records else f"{title}: none"
+
+
+def _histogram(title: str, lengths: np.ndarray) -> list[str]:
+    """A bar per doubling of the length."""
+    bits = np.frexp(lengths)[1]
+    counts = np.bincount(bits)
+    lines = [f"{title}: median {int(np.median(lengths)):,}, longest {lengths.max():,}"]
+    for width in range(bits.min(), len(counts)):
+        bar = "#" * int(np.ceil(BAR_WIDTH * counts[width] / counts.max()))
+        lines.append(f"  {2**width // 2:>7,} to {2**width - 1:<7,} {counts[width]:>9,} {bar}".rstrip())
+    return lines

@@ -1,0 +1,1 @@
+"""One parallel pass over the rows, whose result is kept in the cache."""

@@ -1,0 +1,183 @@
+"""What the index holds about a row, and how it is found out."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from data_utils.errors import RowError
+from data_utils.groups import UNSCORED, Group, Media, Origin
+from data_utils.media.paths import stamp, with_media_found
+from data_utils.media.pictures import picture_size
+from data_utils.media.video import read_clip
+from data_utils.reading.reader import Reader
+from data_utils.tokens.encoding import Encoder
+from data_utils.tokens.placeholders import as_parts, placed_prompt
+
+HASHED_BYTES = 2**20
+SCHEMA = pa.schema(
+    {
+        "file": pa.string(),
+        "row": pa.int64(),
+        "line": pa.int64(),
+        "held_out": pa.bool_(),
+        "layout": pa.string(),
+        "problem": pa.string(),  # why the row is bad
+        "dropped": pa.string(),  # why it is sound but teaches nothing
+        "notes": pa.list_(pa.string()),
+        "group": pa.large_binary(),  # JSON
+        "embedded": pa.large_list(pa.large_binary()),  # the media that the JSON leaves out
+        "paths": pa.list_(pa.string()),
+        "stamps": pa.list_(pa.string()),
+        "kinds": pa.int8(),  # 1 for pictures, plus 2 for video
+        # Lengths are in tokens, or in characters where there is no model.
+        "prefix_length": pa.int32(),
+        "answer_lengths": pa.list_(pa.int32()),
+        "scored_tokens": pa.list_(pa.int32()),
+        "ranks": pa.list_(pa.int16()),
+        # Hashes, equal for equal content.
+        "prompt_key": pa.int64(),
+        "answer_keys": pa.list_(pa.int64()),
+    }
+)
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Examiner:
+    reader: Reader
+    encoder: Encoder | None
+    decode_video: bool = False
+
+    def batch(self, rows: list[tuple[Origin, Any, bool]]) -> pa.RecordBatch:
+        """Rows as (origin, content, whether it is held out)."""
+        return pa.RecordBatch.from_pylist([self._record(*row) for row in rows], SCHEMA)
+
+    def _record(self, origin: Origin, content: Any, held_out: bool) -> Record:
+        record: Record = {"file": origin.file, "row": origin.row, "line": origin.line, "held_out": held_out}
+        group = None
+        try:
+            group = self.reader.read(origin, content)
+            return record | {"layout": group.layout} | self.examine(group)
+        except RowError as error:
+            # A row with media is kept, so that it can be tried again: the fault may lie in another file.
+            kept = pack_group(group) if group and group.media else {}
+            problem = str(error).encode(errors="backslashreplace").decode()
+            return record | kept | {"layout": group and group.layout, "problem": problem}
+
+    def examine(self, group: Group) -> Record:
+        """Raises RowError for a bad row."""
+        settings = self.reader.settings
+        answer_keys = [
+            key_of([[m["role"], m["content"], *_extras(m)] for m in a], group.label) for a in group.answers
+        ]
+        record: Record = {"kinds": 0, "answer_keys": answer_keys, "ranks": group.ranks, "notes": []}
+        if group.media:
+            group = with_media_found(group, settings)
+            record["paths"] = [media.source for media in group.media if isinstance(media.source, str)]
+            record["stamps"] = [stamp(path) for path in record["paths"]]
+            record["kinds"] = bool(group.media_of("image")) + 2 * bool(group.media_of("video"))
+            record["notes"] += self._check_media(group)
+        record["prompt_key"] = key_of(
+            group.prompt, group.tools, [_content_key(media) for media in group.media]
+        )
+        if not all(answer[-1]["content"].strip() or answer[-1].get("tool_calls") for answer in group.answers):
+            record["notes"].append("have an empty answer")
+        lengths = self._token_lengths(group, self.encoder) if self.encoder else _character_lengths(group)
+        record |= lengths | {"notes": record["notes"] + lengths.get("notes", [])}
+        if len(answer_keys) > 1 and len(set(answer_keys)) == 1:
+            record["dropped"] = "the answers are equal"
+        elif len(answer_keys) > 1 and not any(group.ranks):
+            record["dropped"] = "the scores are equal"
+        return record if record.get("dropped") else record | pack_group(group)
+
+    def _check_media(self, group: Group) -> list[str]:
+        settings, notes = self.reader.settings, []
+        for media in group.media:
+            if media.kind == "image":
+                picture_size(media, check_pixels=True)
+            elif isinstance(media.source, str) and os.path.isdir(media.source):
+                read_clip(media, settings, decode=True)
+                notes = [f"have a folder of frames, taken as {settings.frame_folder_fps:g} a second"]
+            elif self.decode_video or self.encoder is None:  # the encoder reads the header itself
+                read_clip(media, settings, self.decode_video)
+        return notes
+
+    @staticmethod
+    def _token_lengths(group: Group, encoder: Encoder) -> Record:
+        tokens = encoder.tokenize(group)
+        return {
+            "prefix_length": tokens.prefix_length,
+            "answer_lengths": [len(answer.ids) for answer in tokens.answers],
+            "scored_tokens": [len(answer.turns) - answer.turns.count(UNSCORED) for answer in tokens.answers],
+            "notes": tokens.notes,
+            "dropped": tokens.unusable,
+        }
+
+
+def key_of(*values: Any) -> int:
+    try:
+        text = json.dumps(values, ensure_ascii=False, sort_keys=True, default=str).encode()
+    except UnicodeEncodeError:
+        raise RowError("its text holds half of a surrogate pair, such as a lone \\ud83d.") from None
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
+
+
+def pack_group(group: Group) -> Record:
+    fields = vars(group) | {
+        "origin": None,
+        "media": [
+            [media.kind, media.source if isinstance(media.source, str) else None] for media in group.media
+        ],
+    }
+    text = json.dumps(fields, default=lambda value: None if isinstance(value, bytes) else str(value))
+    return {
+        "group": text.encode(),
+        "embedded": [m.source for m in group.media if isinstance(m.source, bytes)],
+    }
+
+
+def unpack_group(table: pa.Table, index: int) -> Group:
+    fields, embedded = json.loads(table["group"][index].as_py()), iter(table["embedded"][index].as_py())
+    media = [Media(kind, next(embedded) if path is None else path) for kind, path in fields["media"]]
+    return Group(**fields | {"origin": origin_of(table, index), "media": media})
+
+
+def origin_of(table: pa.Table, index: int) -> Origin:
+    return Origin(*(table[name][index].as_py() for name in ("file", "row", "line")))
+
+
+def _extras(message: dict[str, Any]) -> list[Any]:
+    """The fields besides its content by which two answers can differ."""
+    return [
+        message[name]
+        for name in ("tool_calls", "reasoning_content", "thinking", "reasoning")
+        if message.get(name)
+    ]
+
+
+def _character_lengths(group: Group) -> Record:
+    def length(messages: list[dict[str, Any]]) -> int:
+        return sum(len(part.get("text", "")) for message in messages for part in as_parts(message))
+
+    answers = [length(answer) for answer in group.answers]
+    scored = [
+        length([message for message in answer if message["role"] == "assistant"]) for answer in group.answers
+    ]
+    return {"prefix_length": length(placed_prompt(group)), "answer_lengths": answers, "scored_tokens": scored}
+
+
+def _content_key(media: Media) -> list[Any]:
+    """By size and first megabyte, so that it is the same wherever the media lies."""
+    if isinstance(media.source, bytes):
+        return [len(media.source), hashlib.sha256(media.source[:HASHED_BYTES]).hexdigest()]
+    try:
+        if os.path.isdir(media.source):
+            return sorted([entry.name, entry.stat().st_size] for entry in os.scandir(media.source))
+        with open(media.source, "rb") as file:
+            return [os.path.getsize(media.source), hashlib.sha256(file.read(HASHED_BYTES)).hexdigest()]
+    except OSError as error:
+        raise RowError(f"cannot read {media}: {error.strerror}.") from None

@@ -1,0 +1,77 @@
+"""Examining rows on all cores, in order, with only a few chunks in memory at a time."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+
+from data_utils.errors import UserError
+from data_utils.groups import Origin
+from data_utils.indexing.records import Examiner
+from data_utils.reading.row_media import COLUMNS
+from data_utils.reading.rows import column_name
+
+Chunk = list[tuple[Origin, Any, bool]]
+
+MOST_WORKERS = 16
+CHUNK_COST = 1024
+MEDIA_COST = 32  # of a row with media; one without costs 1
+CHUNK_CHARACTERS = 2**23
+MEDIA_COLUMNS = {*COLUMNS["image"], *COLUMNS["video"]}
+
+_examiner: Examiner
+
+
+def examine_all(rows: Iterable[tuple[Origin, Any, bool]], examiner: Examiner) -> Iterator[pa.RecordBatch]:
+    chunks = _chunks(rows)
+    first = list(islice(chunks, 2))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, MOST_WORKERS)
+    if len(first) < 2 or workers == 1:
+        yield from map(examiner.batch, chain(first, chunks))
+        return
+    pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(examiner,))
+    pending: deque[Future[pa.RecordBatch]] = deque()
+    try:
+        for chunk in chain(first, chunks):
+            pending.append(pool.submit(_examine, chunk))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+    except BrokenProcessPool:
+        raise UserError("A process that checks rows was killed, perhaps for want of memory.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _chunks(rows: Iterable[tuple[Origin, Any, bool]]) -> Iterator[Chunk]:
+    chunk: Chunk = []
+    cost = characters = 0
+    for row in rows:
+        chunk.append(row)
+        for name, value in row[1].items() if isinstance(row[1], dict) else ():
+            cost += MEDIA_COST if value and column_name(name) in MEDIA_COLUMNS else 0
+            characters += len(value) if isinstance(value, str) else 0
+        cost += 1
+        if cost >= CHUNK_COST or characters >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, cost, characters = [], 0, 0
+    if chunk:
+        yield chunk
+
+
+def _start_worker(examiner: Examiner) -> None:
+    global _examiner
+    _examiner = examiner
+    if "torch" in sys.modules:  # its threads do not survive a fork, and each worker has one core anyway
+        sys.modules["torch"].set_num_threads(1)
+
+
+def _examine(chunk: Chunk) -> pa.RecordBatch:
+    return _examiner.batch(chunk)

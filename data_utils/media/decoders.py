@@ -1,0 +1,129 @@
+"""The program that reads clips. It runs in a process of its own, since native decoders can hang or crash.
+
+It answers each JSON line on standard input with a JSON line, followed by `bytes` bytes of RGB frames.
+"""
+
+import json
+import os
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from data_utils import limits
+
+ONLY_THIS_FILE = {"protocol_whitelist": "file"}  # a playlist in a clip's place must not reach the network
+CUT_OFF_SECONDS = 0.5
+
+
+def probe(path: str) -> dict[str, Any]:
+    """Each frame's timestamp and the upright size, from the container. Only the first frame is decoded."""
+    import av
+
+    with av.open(path, container_options=ONLY_THIS_FILE) as container:
+        stream = _video_stream(container)
+        if stream.width * stream.height > limits.PIXELS:
+            raise ValueError(f"its frames have more than the limit of {limits.PIXELS:,} pixels")
+        stamps, seen, reached = [], 0, 0.0
+        first: Any = None
+        for packet in container.demux():
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if stamp is not None:
+                reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is not stream:
+                continue
+            first = first or next(iter(packet.decode()), None)
+            seen += bool(packet.size)
+            if packet.is_corrupt:
+                raise ValueError("it is cut off or damaged")
+            if seen > limits.CLIP_FRAMES:
+                raise ValueError(f"it has more than the limit of {limits.CLIP_FRAMES:,} frames")
+            if packet.size and not packet.is_discard:
+                stamps.append(stamp)
+        if first is None:
+            raise ValueError("it has no frame that can be decoded")
+        _check_whole(container, stream, seen, reached)
+        if None in stamps:
+            raise ValueError("its frames have no timestamps; put the stream into a container such as MP4")
+        times = sorted(float(stamp * stream.time_base) for stamp in stamps)
+        size = (first.height, first.width) if first.rotation % 180 else (first.width, first.height)
+        return {"times": [time - times[0] for time in times], "start": times[0], "size": size}
+
+
+def _check_whole(container: Any, stream: Any, packets: int, reached: float) -> None:
+    """Compare how far the packets reach, in seconds, with what the header promises."""
+    promised = (container.duration or 0) / 1e6
+    if container.format.name == "avi":  # where FFmpeg shortens the duration to fit a cut-off file
+        promised = float(stream.frames * stream.time_base)
+    few_packets = "mp4" in container.format.name and packets < stream.frames and reached < 0.99 * promised
+    if few_packets or reached < promised - CUT_OFF_SECONDS:
+        raise ValueError(f"it is cut off at {reached:.1f} of {promised:.1f} seconds")
+
+
+def with_decord(path: str, indices: list[int], size: list[int], frame_count: int, **_: Any) -> np.ndarray:
+    import decord
+
+    reader = decord.VideoReader(path, width=size[0], height=size[1], num_threads=1, fault_tol=0)
+    if len(reader) != frame_count:
+        raise ValueError("decord counts other frames than the container has")
+    return reader.get_batch(indices).asnumpy()
+
+
+def with_av(path: str, times: list[float], size: list[int], **_: Any) -> np.ndarray:
+    import av
+
+    frames = []
+    with av.open(path, container_options=ONLY_THIS_FILE) as container:
+        for frame in _frames_at(container, times):
+            width, height = size[::-1] if frame.rotation % 180 else size
+            pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA")
+            frames.append(np.rot90(pixels, frame.rotation // 90))  # PyAV only reports the rotation
+    return np.stack(frames)
+
+
+def _frames_at(container: Any, times: list[float]) -> Iterator[Any]:
+    """Decode onwards to each time, and seek instead where a key frame lies between."""
+    stream = _video_stream(container)
+    keys = sorted(p.pts for p in container.demux(stream) if p.is_keyframe and p.pts is not None)
+    position = None
+    for time in times:
+        wanted = round(time / stream.time_base)
+        key = keys[max(0, bisect_right(keys, wanted) - 1)] if keys else 0
+        if position is None or key > position:
+            container.seek(key, stream=stream)
+            decoded = container.decode(stream)
+        frame = next((frame for frame in decoded if frame.pts is None or frame.pts >= wanted), None)
+        if frame is None:
+            raise ValueError(f"its frame at {time:.2f} seconds cannot be decoded")
+        position = wanted
+        yield frame
+
+
+def _video_stream(container: Any) -> Any:
+    stream = container.streams.best("video")  # FFmpeg's choice, and so decord's and a player's
+    if stream is None:
+        raise ValueError("it has no video stream")
+    return stream
+
+
+def serve() -> None:
+    # Native code prints to standard output too, so the answers get a channel of their own.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    jobs: dict[str, Any] = {"probe": probe, "decord": with_decord, "av": with_av}
+    for line in sys.stdin:
+        request, pixels = json.loads(line), b""
+        try:
+            result: Any = jobs[request.pop("job")](**request)
+            if isinstance(result, np.ndarray):
+                pixels, result = result.tobytes(), {"shape": result.shape}
+        except Exception as error:  # each library has its own, and the parent names the clip
+            result = {"error": getattr(error, "strerror", None) or str(error) or type(error).__name__}
+        answers.write(json.dumps(result | {"bytes": len(pixels)}).encode() + b"\n" + pixels)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,64 @@
+"""Pictures, as a viewer shows them."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from data_utils import limits
+from data_utils.errors import RowError, first_line
+from data_utils.groups import Media
+
+Size = tuple[int, int]  # width, height
+SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
+
+@contextmanager
+def _opened(media: Media) -> Iterator[Image.Image]:
+    too_large = RowError(f"{media} has more than the limit of {limits.PIXELS:,} pixels. Shrink it.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            picture = Image.open(media.source if isinstance(media.source, str) else io.BytesIO(media.source))
+        with picture:
+            if picture.width * picture.height > limits.PIXELS:
+                raise too_large
+            yield picture
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise RowError(f"{media} is not a picture in a format that Pillow reads. Replace it.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise RowError(f"cannot read {media} ({first_line(error)}). Replace it.") from None
+
+
+def picture_size(media: Media, check_pixels: bool = False) -> Size:
+    """Upright width and height. A cut-off file has a sound header, so only `check_pixels` notices it."""
+    with _opened(media) as picture:
+        size = picture.size
+        if check_pixels:
+            picture.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
+            picture.load()
+        return size[::-1] if picture.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS else size
+
+
+def load_picture(media: Media) -> Image.Image:
+    """Upright RGB, with transparent parts on white."""
+    with _opened(media) as stored:
+        picture = ImageOps.exif_transpose(stored)
+        if picture.mode.startswith("I"):  # 16 bits, which convert() would clip at 255 instead of scaling
+            picture = picture.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+        if picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        return picture.convert("RGB")
+
+
+def bounded_size(size: Size, longest_edge: int | None, most_pixels: int | None) -> Size:
+    width, height = size
+    scale = min(1.0, (longest_edge or max(size)) / max(size))
+    if most_pixels and width * height * scale**2 > most_pixels:
+        scale = (most_pixels / (width * height)) ** 0.5
+        return max(1, int(width * scale)), max(1, int(height * scale))
+    return max(1, round(width * scale)), max(1, round(height * scale))

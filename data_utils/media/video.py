@@ -1,0 +1,110 @@
+"""Videos and folders of frames: which frames to take, and those frames, upright and at reduced size."""
+
+import math
+import os
+import tempfile
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from data_utils import limits
+from data_utils.errors import RowError
+from data_utils.groups import Media
+from data_utils.media.decoder_process import DECODER, DecodingError
+from data_utils.media.pictures import Size, bounded_size, load_picture, picture_size
+from data_utils.ordering import natural_order
+from data_utils.settings import MediaSettings
+
+FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+DECODERS = ("decord", "av")  # the second takes over where the first is missing or fails
+
+
+@dataclass(frozen=True)
+class Clip:
+    times: list[float]  # of the sampled frames, in seconds from the first
+    duration: float
+    size: Size
+    frames: np.ndarray | None = None  # uint8 [frames, height, width, 3], if they were decoded
+
+
+def sample_frames(times: list[float], fps: float, most: int) -> list[int]:
+    """Indices of the frames on screen every 1 / fps seconds. Too many, or one, become an even spread."""
+    # For each tick of the clock, the last frame that appeared since the tick before.
+    by_tick = {math.ceil(time * fps - 1e-6): index for index, time in enumerate(times)}
+    indices = [index for tick, index in by_tick.items() if tick <= times[-1] * fps + 1e-6]
+    count = min(max(len(indices), 2), most or math.inf)
+    if count == len(indices):
+        return indices
+    return sorted(
+        {bisect_right(times, moment + 1e-6) - 1 for moment in np.linspace(0, times[-1], int(count))}
+    )
+
+
+def read_clip(media: Media, settings: MediaSettings, decode: bool) -> Clip:
+    if isinstance(media.source, str) and os.path.isdir(media.source):
+        return _read_folder(Path(media.source), settings, decode)
+    try:
+        with _as_file(media) as path:
+            return _read_file(path, settings, decode)
+    except DecodingError as error:
+        raise RowError(f"cannot read {media} as a video: {error}.") from None
+
+
+def _read_file(path: str, settings: MediaSettings, decode: bool) -> Clip:
+    header = DECODER.ask("probe", settings.video_timeout, path=path)
+    indices, clip = _plan(header["times"], header["size"], settings)
+    if not decode:
+        return clip
+    request = {"path": path, "size": clip.size, "indices": indices, "frame_count": len(header["times"])}
+    for decoder in DECODERS:
+        try:
+            times = [header["start"] + time for time in clip.times]
+            frames = DECODER.ask(decoder, settings.video_timeout, times=times, **request)["frames"]
+            if frames.shape == (len(indices), clip.size[1], clip.size[0], 3):
+                return replace(clip, frames=frames)
+            failure = DecodingError("its frames are not of the size that its header gives")
+        except DecodingError as error:
+            failure = error
+    raise failure
+
+
+def _read_folder(folder: Path, settings: MediaSettings, decode: bool) -> Clip:
+    names = (p for p in folder.iterdir() if p.suffix.lower() in FRAME_SUFFIXES and not p.name.startswith("."))
+    files = [Media("image", str(path)) for path in natural_order(names)]
+    if not files:
+        raise RowError(f"the folder {folder} holds no frames ({', '.join(FRAME_SUFFIXES)}).")
+    times = [index / settings.frame_folder_fps for index in range(len(files))]
+    indices, clip = _plan(times, picture_size(files[0]), settings)
+    if not decode:
+        return clip
+    return replace(
+        clip, frames=np.stack([np.asarray(load_picture(files[index]).resize(clip.size)) for index in indices])
+    )
+
+
+def _plan(times: list[float], size: Size, settings: MediaSettings) -> tuple[list[int], Clip]:
+    indices = sample_frames(times, settings.video_fps, settings.frames_upbound)
+    if len(indices) > limits.SAMPLED_FRAMES:
+        raise RowError(
+            f"a video gives {len(indices)} frames, past the limit of {limits.SAMPLED_FRAMES}. "
+            "Set --frames_upbound."
+        )
+    # The last frame is taken to stay for as long as the average one.
+    duration = times[-1] * len(times) / (len(times) - 1) if times[-1] else 1 / settings.video_fps
+    size = bounded_size(size, settings.max_image_size, settings.max_pixels)
+    return indices, Clip([times[index] for index in indices], duration, size)
+
+
+@contextmanager
+def _as_file(media: Media) -> Iterator[str]:
+    if isinstance(media.source, str):
+        yield os.path.abspath(media.source)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "clip"
+        path.write_bytes(media.source)
+        yield str(path)

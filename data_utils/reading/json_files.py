@@ -1,0 +1,127 @@
+"""Rows out of JSON lists and JSON Lines, one at a time. The content decides which it is, not the name.
+
+Not through Arrow, which gives all rows one schema, and so adds keys to messages and retypes values.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Self
+
+from data_utils import limits
+from data_utils.errors import RowError, UserError
+from data_utils.reading.text import BLOCK, bounded_lines, open_text, too_long
+
+# A list, alone or as LMFlow and others wrap it: {"type": "...", "instances": [
+LIST_START = re.compile(
+    r'\s*(\[|\{\s*("[^"]*"\s*:\s*("[^"]*"|[\w.+-]+)\s*,\s*)*"(instances|data)"\s*:\s*\[(?=\s*[{\]]))'
+)
+INDENTED_OBJECT = re.compile(r"\s*\{[ \t]*[\r\n]")
+WRAPPER_END = re.compile(r'\s*(,\s*"[^"]*"\s*:\s*("[^"]*"|[\w.+-]+)\s*)*\}\s*')
+BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+TOO_DEEP = f"it is nested deeper than the limit of {limits.NESTING} levels."
+REPEATED = "\0repeated"  # marks an object that gives one key two values, of which JSON would drop one
+
+
+class WrittenFloat(float):
+    """A number that remembers its spelling, so that the answer 1.50 does not become 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = str(text)
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs) and (twice := next((name for name, value in pairs if row[name] != value), None)):
+        row[REPEATED] = twice
+    return row
+
+
+DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object, strict=False)
+
+
+def read_json(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each row with its line. A row that cannot be parsed comes as a RowError, where later ones can be found."""
+    with open_text(path) as file:
+        head = file.read(BLOCK)
+        file.seek(0)
+        if start := LIST_START.match(head):
+            yield from _stream(path, file, start.end())
+        elif INDENTED_OBJECT.match(head):
+            yield from _stream(path, file, 0)
+        else:
+            yield from _lines(path, file)
+
+
+def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(bounded_lines(file, path), start=1):
+        if line := line.strip(" \t\r\n\ufeff\x1a").removesuffix(","):
+            try:
+                yield number, _within_limits(DECODER.decode(line), line)
+            except (ValueError, RecursionError) as error:
+                cause = f"not valid JSON ({getattr(error, 'msg', error)}). Each line must be one JSON object."
+                yield number, RowError(TOO_DEEP if isinstance(error, RecursionError) else cause)
+
+
+def _stream(path: Path, file: IO[str], skip: int) -> Iterator[tuple[int, Any]]:
+    """Values one after another, from a window of text. `skip` characters open a list, or none do."""
+    opening = file.read(skip)
+    text, position, line = "", 0, opening.count("\n") + 1
+    while True:
+        start = BETWEEN_VALUES.match(text, position).end()  # type: ignore[union-attr]
+        line, position = line + text.count("\n", position, start), start
+        if skip and text.startswith("]", position):
+            return _check_end(path, text[position + 1 :] + file.read(BLOCK), "{" in opening, line)
+        try:
+            value, end = DECODER.raw_decode(text, position)
+        except RecursionError:
+            raise UserError(f"{path}, line {line}: {TOO_DEEP}") from None
+        except ValueError as error:
+            # Only an error at the window's edge, or in a string that runs on, can be the window's fault.
+            at, cause = getattr(error, "pos", position), getattr(error, "msg", str(error))
+            cut_short = at > len(text) - 16 or cause.startswith("Unterminated")
+            if cut_short and len(text) - position > limits.ROW_CHARACTERS:
+                raise too_long(path, line) from None
+            if cut_short and (more := file.read(max(BLOCK, len(text) - position))):
+                text, position = text[position:] + more, 0
+                continue
+            if not skip and position == len(text):
+                return None
+            cause = "the file ends too early" if position == len(text) else cause
+            raise UserError(
+                f"{path}, line {line + text.count(chr(10), position, at)}: not valid JSON ({cause})."
+            ) from None
+        yield line, _within_limits(value, text[position:end])
+        line, position = line + text.count("\n", position, end), end
+
+
+def _check_end(path: Path, rest: str, wrapped: bool, line: int) -> None:
+    rest = rest.rstrip("\x1a")
+    if not (WRAPPER_END.fullmatch(rest) if wrapped else not rest.strip()):
+        raise UserError(
+            f"{path}, line {line}: more follows the end of the list. Keep one list of rows in a file."
+        )
+
+
+def _within_limits(value: Any, text: str) -> Any:
+    if isinstance(value, dict) and REPEATED in value:
+        return RowError(f"it gives '{value[REPEATED]}' twice, with different values.")
+    if text.count("[") + text.count("{") <= limits.NESTING:
+        return value
+    level = [value]
+    for _ in range(limits.NESTING):
+        nested = [
+            item.values() if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
+        level = [child for children in nested for child in children]
+    return RowError(TOO_DEEP) if level else value

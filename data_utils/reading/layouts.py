@@ -1,0 +1,323 @@
+"""The layouts that people publish: how each is recognised, and a small function that reads it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from os.path import commonprefix
+from statistics import fmean
+from typing import Any, Literal
+
+from data_utils.errors import RowError
+from data_utils.groups import Message
+from data_utils.reading.messages import as_text, is_plain_text, read_messages, read_transcript
+from data_utils.reading.rows import Row, unpacked
+
+CHOSEN = ("chosen", "response_chosen", "chosen_response", "chosen_messages")
+REJECTED = ("rejected", "response_rejected", "rejected_response", "rejected_messages")
+PROMPT = ("prompt", "question", "query", "instruction", "input", "conversations", "conversation", "messages")
+CHAT = ("messages", "conversations", "conversation")
+ANSWER = ("completion", "response", "output", "answer")
+LABEL = ("label", "kto_tag")
+TRUTH = {
+    "true": True,
+    "1": True,
+    "1.0": True,
+    "yes": True,
+    "false": False,
+    "0": False,
+    "0.0": False,
+    "no": False,
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    prompt: list[Message]
+    answers: list[list[Message]]
+    written_as: Literal["messages", "strings", "raw"] = "messages"
+    scores: list[float] | None = None  # in the answers' order, which need not be best first
+    label: bool | None = None
+
+
+def pair(row: Row) -> Reading:
+    """A prompt with `chosen` and `rejected`: TRL, Orca, Alpaca, ShareGPT, RLAIF-V, LLaVA-Hound, LMFlow."""
+    sides = [row.need(*CHOSEN), row.need(*REJECTED)]
+    return _after_prompt(row, sides)
+
+
+def implicit(row: Row) -> Reading:
+    """Both sides repeat the prompt: TRL, binarized UltraFeedback, Anthropic HH, LMFlow's conversations."""
+    sides = [row.need(*CHOSEN), row.need(*REJECTED)]
+    if all(isinstance(side, dict) and "messages" in side for side in sides):
+        for name in ("system", "tools"):
+            if sides[0].get(name) != sides[1].get(name):
+                raise RowError(f"its two sides have different '{name}'. Both answers must share one prompt.")
+            row.set(name, sides[0].get(name), name)
+        sides = [side["messages"] for side in sides]
+    if all(map(is_plain_text, sides)):
+        texts = [str(as_text(side)) for side in sides]
+        transcripts = [read_transcript(text) for text in texts]
+        if not all(transcripts):
+            return _split_texts(texts, row)
+        sides = transcripts
+    reading = _split_chats(
+        read_messages(sides[0], "chosen", "user"), read_messages(sides[1], "rejected", "user")
+    )
+    # A string beside whole chats only repeats their question. Messages that they lack come before them.
+    if not row.has("prompt") or is_plain_text(row.peek("prompt")):
+        return reading
+    before = read_messages(row.take("prompt"), "prompt", "user")
+    return (
+        reading
+        if reading.prompt[: len(before)] == before
+        else Reading(before + reading.prompt, reading.answers)
+    )
+
+
+def amp(row: Row) -> Reading:
+    """`output_1` (best) to `output_K`, each a whole chat. All assistant turns count, equal ones too."""
+    chats: list[list[Message]] = []
+    while row.peek(name := f"output_{len(chats) + 1}"):
+        chats.append(
+            [_picture_first(message) for message in read_messages(row.take(name), name, "assistant")]
+        )
+    if len(chats) < 2 or any(n.removeprefix("output_").isdigit() and v for n, v in row.values.items()):
+        raise RowError(f"no '{name}'. Ranked answers run from output_1 upwards, at least two, with no gap.")
+    if all(chat[0]["role"] == "assistant" for chat in chats):
+        return _after_prompt(row, chats)
+    start = _assistant_turns(chats[0])[0]
+    if any(chat[:start] != chats[0][:start] for chat in chats):
+        raise RowError("output_1, output_2, ... must be conversations that answer the same first question.")
+    return Reading(chats[0][:start], [chat[start:] for chat in chats])
+
+
+def openai(row: Row) -> Reading:
+    """`input.messages`, `preferred_output` and `non_preferred_output`."""
+    if isinstance(request := unpacked(row.peek("input")), dict):
+        row.set("tools", request.get("tools"), "input.tools")
+        row.values["input"] = request.get("messages")
+    return _after_prompt(row, [row.need("preferred_output"), row.need("non_preferred_output")])
+
+
+def ms_swift(row: Row) -> Reading:
+    """A chat that ends in the chosen answer, with `rejected_response` or `rejected_messages`."""
+    for name in ("images", "videos", "tools"):
+        if row.peek(f"rejected_{name}") and row.take(f"rejected_{name}") != row.peek(name):
+            raise RowError(
+                f"its two sides differ in their {name}. All answers must share the prompt's {name}."
+            )
+    if not row.has(*CHAT):
+        return _after_prompt(row, [row.need(*ANSWER), row.need("rejected_response")])
+    chat = read_messages(row.take(*CHAT), "messages", "user")
+    if row.has("rejected_messages"):
+        return _split_chats(chat, read_messages(row.take("rejected_messages"), "rejected_messages", "user"))
+    start = 1 + max((index for index, message in enumerate(chat) if message["role"] == "user"), default=-1)
+    rejected = read_messages(row.need("rejected_response"), "rejected_response", "assistant")
+    return Reading(chat[:start], [chat[start:], rejected])
+
+
+def rlhf_v(row: Row) -> Reading:
+    """`text` holds `question`, `chosen` and `rejected`, as JSON."""
+    for name, value in unpacked(row.take("text")).items():
+        row.set(name, value, f"text.{name}")
+    return pair(row)
+
+
+def rated(row: Row) -> Reading:
+    """`completions` with ratings by aspect, whose mean is the score: raw UltraFeedback, VLFeedback."""
+    completions = _records(row.need("completions"), "completions")
+    return _after_prompt(
+        row, [item.get("response") for item in completions], [_rating(c) for c in completions]
+    )
+
+
+def ranked_list(row: Row) -> Reading:
+    """`responses`, best first or with `scores`; a list in `output`; LMFlow's list of `text` and `score`."""
+    answers, scores = (
+        unpacked(row.need("responses", "output", "completions", "answers")),
+        row.take("scores", "rewards"),
+    )
+    if not isinstance(answers, list) or not answers:
+        raise RowError(f"its answers must be a list, not {answers!r:.40}.")
+    if all(isinstance(answer, dict) and "score" in answer for answer in answers):
+        scores = [answer["score"] for answer in answers]
+        answers = [answer.get("text", answer.get("response", answer.get("content"))) for answer in answers]
+    if scores is None or scores == "":
+        return _after_prompt(row, answers)
+    if not isinstance(scores := unpacked(scores), list) or len(scores) != len(answers):
+        raise RowError(
+            f"it has {len(answers)} answers, so 'scores' must be a list of {len(answers)} numbers."
+        )
+    return _after_prompt(row, answers, [_number(score) for score in scores])
+
+
+def unpaired(row: Row) -> Reading:
+    """One answer with a true or false `label`, as for KTO."""
+    written = row.need(*LABEL)
+    if (label := TRUTH.get(str(as_text(written)).strip().lower())) is None:
+        raise RowError(f"its label must be true or false, not {written!r:.40}.")
+    reading = _lone_answer(row, turn=-1)
+    return Reading(reading.prompt, reading.answers, reading.written_as, label=label)
+
+
+def sft(row: Row) -> Reading:
+    """One answer, or one chat whose assistant turns all count."""
+    return _lone_answer(row, turn=0)
+
+
+def _is_whole_chat(side: Any) -> bool:
+    side = side if is_plain_text(side) else unpacked(side)
+    if isinstance(side, list) and side:
+        return read_messages(side[:1], "chosen", "user")[0]["role"] in ("system", "user")
+    return isinstance(side, dict) and "messages" in side
+
+
+def _is_implicit(row: Row) -> bool:
+    return row.has(*CHOSEN) and (not row.has(*PROMPT) or _is_whole_chat(row.peek(*CHOSEN)))
+
+
+def _is_rated(row: Row) -> bool:
+    completions = unpacked(row.peek("completions"))
+    first = completions[0] if isinstance(completions, list) and completions else completions
+    return isinstance(first, dict) and "response" in first and "score" not in first
+
+
+def _is_list(row: Row) -> bool:
+    # Elsewhere `answers` lists equally right ones, so it counts only as `check --dump` writes it.
+    dumped = isinstance(answers := row.peek("answers"), list) and all(isinstance(a, list) for a in answers)
+    completions = row.has("completions") and not _is_rated(row)
+    return row.has("responses") or isinstance(row.peek("output"), list) or dumped or completions
+
+
+# name: (whether a row has it, its reader). A row that has several of these is ambiguous.
+RANKED: dict[str, tuple[Callable[[Row], bool], Callable[[Row], Reading]]] = {
+    "pair": (lambda row: (row.has(*CHOSEN) or row.has(*REJECTED[:2])) and not _is_implicit(row), pair),
+    "implicit": (_is_implicit, implicit),
+    "amp": (lambda row: row.has("output_1", "output_2"), amp),
+    "openai": (lambda row: row.has("preferred_output", "non_preferred_output"), openai),
+    "ms-swift": (
+        lambda row: row.has(*REJECTED[2:], "rejected_images", "rejected_videos") and not row.has(*CHOSEN),
+        ms_swift,
+    ),
+    "rlhf-v": (lambda row: isinstance(text := unpacked(row.peek("text")), dict) and "chosen" in text, rlhf_v),
+    "rated": (_is_rated, rated),
+    "list": (_is_list, ranked_list),
+}
+# Tried in order when none of the above fits: many ranked sets also have a column like these.
+SINGLE: dict[str, tuple[Callable[[Row], bool], Callable[[Row], Reading]]] = {
+    "unpaired": (lambda row: row.has(*LABEL) and row.has(*ANSWER, *CHAT), unpaired),
+    "sft": (lambda row: row.has(*ANSWER, *CHAT), sft),
+}
+
+
+def _after_prompt(row: Row, answers: list[Any], scores: list[float] | None = None) -> Reading:
+    """The row's prompt, from whichever column holds it, with these answers."""
+    if row.has("instruction") and "prompt" not in row.chosen_by_user and is_plain_text(row.peek("input")):
+        pieces = [as_text(row.take("instruction")), as_text(row.take("input"))]
+        if pieces[0] is None:
+            raise RowError("'instruction' must be a string.")
+        row.values["instruction"] = "\n\n".join(piece for piece in pieces if piece)
+    names = [name for name in PROMPT if row.values.get(name) not in (None, "", [])]
+    names = (
+        [name for name in names if name in row.chosen_by_user] or [n for n in names if n not in CHAT] or names
+    )
+    if any(row.values[name] != row.values[names[0]] for name in names):
+        choices = " or ".join(f"--columns prompt={name}" for name in names)
+        raise RowError(f"more than one column could be the prompt. Choose with {choices}.")
+    prompt = row.need(*(names or PROMPT))
+    return Reading(
+        read_messages(prompt, "prompt", "user"),
+        [
+            read_messages(answer, ("chosen", "rejected")[k] if len(answers) == 2 else "answers", "assistant")
+            for k, answer in enumerate(answers)
+        ],
+        "strings" if is_plain_text(prompt) and all(map(is_plain_text, answers)) else "messages",
+        scores,
+    )
+
+
+def _lone_answer(row: Row, turn: int) -> Reading:
+    if row.has(*CHAT):
+        chat = read_messages(row.peek(*CHAT), "messages", "user")
+        if chat[-1]["role"] == "assistant" or not row.has(*ANSWER):
+            row.take(*CHAT)
+            start = _assistant_turns(chat)[turn]
+            return Reading(chat[:start], [chat[start:]])
+    return _after_prompt(row, [row.need(*ANSWER)])
+
+
+def _split_chats(chosen: list[Message], rejected: list[Message]) -> Reading:
+    """The prompt is whole turns: up to the last assistant turn that both sides reach alike."""
+    shared = 0
+    for index, (left, right) in enumerate(zip(chosen, rejected, strict=False)):
+        if left["role"] == right["role"] == "assistant":
+            shared = index
+        if (left["role"], left["content"], left.get("tool_calls")) != (
+            right["role"],
+            right["content"],
+            right.get("tool_calls"),
+        ):
+            break
+    if not shared:
+        raise RowError("'chosen' and 'rejected' must share a prompt, up to an assistant turn.")
+    return Reading(chosen[:shared], [chosen[shared:], rejected[shared:]])
+
+
+def _split_texts(texts: list[str], row: Row) -> Reading:
+    """The prompt is the whole words that both start with. Each answer keeps at least one."""
+    common = commonprefix(texts)[: min(len(text.rstrip()) for text in texts)]
+    spaced = any(character.isspace() for character in texts[0].strip())
+    # Chinese and Japanese have no spaces, so there any character is a boundary.
+    end = max(common.rfind(" "), common.rfind("\n")) if spaced else min(len(common), min(map(len, texts)) - 1)
+    if end <= 0 or (not spaced and common.isascii()):
+        row.need("prompt")
+    answers = [[{"role": "assistant", "content": text[end:]}] for text in texts]
+    return Reading([{"role": "user", "content": common[:end]}], answers, "raw")
+
+
+def _assistant_turns(chat: list[Message]) -> list[int]:
+    turns = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+    if not turns:
+        raise RowError("its conversation has no assistant turn.")
+    return turns
+
+
+def _picture_first(message: Message) -> Message:
+    content = message["content"]
+    if message["role"] != "user" or not isinstance(content, str) or content.count("<image>") != 1:
+        return message
+    return {**message, "content": f"<image>\n{content.replace('<image>', '').strip()}"}
+
+
+def _records(value: Any, column: str) -> list[dict[str, Any]]:
+    """A list of objects, which `datasets` may have stored as an object of lists."""
+    value = unpacked(value)
+    if isinstance(value, dict) and all(isinstance(items, list) for items in value.values()):
+        value = [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=False)]
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise RowError(f"'{column}' must be a list of objects.")
+    return value
+
+
+def _rating(completion: dict[str, Any]) -> float:
+    aspects = completion.get("annotations")
+    ratings = (
+        [str(a.get("Rating")) for a in aspects.values() if isinstance(a, dict)]
+        if isinstance(aspects, dict)
+        else []
+    )
+    numbers = [float(rating) for rating in ratings if rating.replace(".", "", 1).isdecimal()]  # some are N/A
+    return (
+        fmean(numbers)
+        if numbers
+        else _number(completion.get("fine-grained_score", completion.get("overall_score")))
+    )
+
+
+def _number(value: Any) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise RowError(f"a score must be a finite number, not {value!r:.40}.")

@@ -1,0 +1,119 @@
+"""Chat messages in everyone's spelling, as {"role", "content"} with their other fields as written."""
+
+import re
+from typing import Any
+
+from data_utils.errors import RowError
+from data_utils.groups import KINDS, Message
+from data_utils.reading.rows import column_name, unpacked
+
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "model", "bot"], "assistant"),
+    **dict.fromkeys(["tool", "observation", "tool_response", "function"], "tool"),
+    **dict.fromkeys(["function_call", "tool_call"], "tool_call"),
+}
+SPELLINGS = {"role": "role", "from": "role", "content": "content", "value": "content"}
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):(?: |$|(?=\n))")
+
+
+def as_text(value: Any) -> str | None:
+    """A string, or a number as it was written. None for anything else."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return None if value is None or isinstance(value, list | dict | bytes) else str(value)
+
+
+def is_plain_text(value: Any) -> bool:
+    return (text := as_text(value)) is not None and not MESSAGES_AS_TEXT.match(text)
+
+
+def read_messages(value: Any, column: str, role: str) -> list[Message]:
+    """A column as messages. Plain text becomes one message of `role`."""
+    if is_plain_text(value):
+        return [{"role": role, "content": as_text(value)}]
+    value = unpacked(value)
+    items = [value] if isinstance(value, dict) else value
+    if not isinstance(items, list) or not items:
+        raise RowError(f"'{column}' must be a string or a list of messages, not {value!r:.40}.")
+    messages: list[Message] = []
+    for message in (_read_message(item, column) for item in items):
+        if message["role"] != "tool_call":
+            messages.append(message)
+            continue
+        # ShareGPT and ms-swift give calls a role of their own. Templates want them in an assistant turn.
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        messages[-1]["tool_calls"] = messages[-1].get("tool_calls", []) + _tool_calls(
+            message["content"], column
+        )
+    return messages
+
+
+def read_transcript(text: str) -> list[Message] | None:
+    """Anthropic's "\\n\\nHuman: ...\\n\\nAssistant: ...", or None if the text is not one."""
+    before, *pieces = TRANSCRIPT_TURN.split(text)
+    if before or pieces[:1] != ["Human"] or "Assistant" not in pieces[::2]:
+        return None
+    messages: list[Message] = []
+    for speaker, content in zip(pieces[::2], pieces[1::2], strict=True):
+        role = ROLES[speaker.lower()]
+        if messages and messages[-1]["role"] == role:  # the speaker wrote their own label
+            messages[-1]["content"] += f"\n\n{speaker}: {content}"
+        else:
+            messages.append({"role": role, "content": content})
+    return messages
+
+
+def _read_message(item: Any, column: str) -> Message:
+    fields = item.items() if isinstance(item, dict) else ()
+    message: Message = {
+        SPELLINGS.get(column_name(str(name)), str(name)): value for name, value in fields if value is not None
+    }
+    if "role" not in message or not (message.keys() & {"content", "tool_calls"}):
+        raise RowError(f"a message in '{column}' needs 'role' and 'content' (or 'from' and 'value').")
+    role = ROLES.get(str(message["role"]).strip().lower())
+    if role is None:
+        raise RowError(
+            f"unknown role {message['role']!r} in '{column}'. Use system, user, assistant or tool."
+        )
+    if not isinstance(message.get("tool_calls", []), list):
+        raise RowError(f"'tool_calls' in '{column}' must be a list.")
+    content = message.get("content", "")
+    message["role"], message["content"] = role, content if role == "tool_call" else as_text(content)
+    if message["content"] is None:
+        message |= _read_parts(content, column)
+    return message
+
+
+def _read_parts(content: Any, column: str) -> Message:
+    """The message's fields that a list of parts gives. Media parts may carry their `source`."""
+    fields: Message = {}
+    parts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = str(part.get("type")).removesuffix("_url") if isinstance(part, dict) else None
+        keys = ("text", "value", str(kind), f"{kind}_url", "url", "path")
+        value = next((part[key] for key in keys if part.get(key) is not None), None) if kind else None
+        if kind in KINDS:
+            source = value.get("url", value) if isinstance(value, dict) else value
+            parts.append({"type": kind, "source": source} if source else {"type": kind})
+        elif kind == "tool_call":
+            fields["tool_calls"] = fields.get("tool_calls", []) + _tool_calls(value, column)
+        elif kind == "reasoning" and isinstance(value, str):
+            fields["reasoning_content"] = fields.get("reasoning_content", "") + value
+        elif kind == "text" and as_text(value) is not None:
+            parts.append({"type": "text", "text": as_text(value)})
+        else:
+            raise RowError(f"'{column}' has the part {part!r:.60}, which is not text, an image or a video.")
+    only_text = all(part["type"] == "text" for part in parts)
+    return fields | {"content": "".join(part["text"] for part in parts) if only_text else parts}
+
+
+def _tool_calls(value: Any, column: str) -> list[dict[str, Any]]:
+    calls = unpacked(value)
+    calls = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise RowError(f"a tool call in '{column}' must be JSON with a 'name', not {value!r:.40}.")
+    return [{"type": "function", "function": call} for call in calls]

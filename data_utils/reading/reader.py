@@ -1,0 +1,151 @@
+"""From a row to a group: recognise its layout, then add what all layouts have in common."""
+
+from typing import Any
+
+from data_utils import limits
+from data_utils.errors import RowError, UserError
+from data_utils.groups import Group, Message, Origin
+from data_utils.reading import layouts
+from data_utils.reading.messages import read_messages
+from data_utils.reading.row_media import COLUMNS, read_media
+from data_utils.reading.rows import Row, column_name, unpacked
+from data_utils.settings import DataSettings
+
+SYSTEM = ("system", "system_prompt")
+KNOWN_COLUMNS = {
+    *(*layouts.PROMPT, *layouts.CHOSEN, *layouts.REJECTED, *layouts.ANSWER, *layouts.LABEL, *SYSTEM),
+    *("preferred_output", "non_preferred_output", "responses", "completions", "scores", "history", "tools"),
+    *(*COLUMNS["image"], *COLUMNS["video"], *(f"output_{level}" for level in range(1, 21))),
+}
+READERS = layouts.RANKED | layouts.SINGLE
+
+
+class Reader:
+    def __init__(self, settings: DataSettings) -> None:
+        self.settings = settings
+        self.renames = {column_name(ours): column_name(theirs) for ours, theirs in settings.columns.items()}
+        if unknown := sorted(self.renames.keys() - KNOWN_COLUMNS):
+            raise UserError(
+                f"--columns: '{unknown[0]}' is not a name that we read. Ours come first, as in chosen=good: "
+                "prompt, chosen, rejected, responses, scores, completion, label, system, image, video."
+            )
+        self.known_columns = KNOWN_COLUMNS | set(self.renames.values())
+
+    def read(self, origin: Origin, content: Any) -> Group:
+        if isinstance(content, RowError):
+            raise content
+        row = Row(content, self.renames)
+        for ours, theirs in self.renames.items():
+            if ours not in (
+                *SYSTEM,
+                "history",
+                "tools",
+                *COLUMNS["image"],
+                *COLUMNS["video"],
+            ) and not row.has(ours):
+                raise RowError(f"no '{theirs}', which --columns names (its columns: {', '.join(row.names)}).")
+        if row.peek("audio", "audios"):
+            raise RowError("it has audio, which is not supported. Remove that column to train without it.")
+        layout = self.settings.layout or _recognise(row)
+        reading = READERS[layout][1](row)
+        history = _history(row.take("history"))
+        prompt, media = read_media(row, self._system(row, reading.prompt, history))
+        order = self._best_first(reading)
+        group = Group(
+            origin,
+            prompt,
+            [reading.answers[index] for index in order],
+            media,
+            scores=reading.scores and [reading.scores[index] for index in order],
+            label=reading.label,
+            tools=_tools(row.take("tools")),
+            written_as="messages" if history else reading.written_as,
+            layout=f"{layout} ({', '.join(dict.fromkeys(row.taken))})",
+            columns=row.others(),
+        )
+        _check(group)
+        return group
+
+    def _system(self, row: Row, prompt: list[Message], history: list[Message]) -> list[Message]:
+        """The whole prompt: the row's own system prompt or else --system_prompt, the history, and the rest."""
+        column = row.take(*SYSTEM)
+        given = read_messages(column, "system", "system") if column else []
+        if prompt and prompt[0]["role"] == "system":
+            if given and given[0]["content"] != prompt[0]["content"]:
+                raise RowError(
+                    "its 'system' column and its messages give different system prompts. Keep one."
+                )
+            given, prompt = prompt[:1], prompt[1:]
+        if not given and self.settings.system_prompt:
+            given = [{"role": "system", "content": self.settings.system_prompt}]
+        return given + history + prompt
+
+    def _best_first(self, reading: layouts.Reading) -> list[int]:
+        order, levels, scores = list(range(len(reading.answers))), self.settings.num_levels, reading.scores
+        if levels and len(order) < levels:
+            raise RowError(f"it has {len(order)} answers, fewer than --num_levels {levels}.")
+        return (sorted(order, key=lambda index: -scores[index]) if scores else order)[:levels]
+
+
+def _recognise(row: Row) -> str:
+    found = [name for name, (fits, _) in layouts.RANKED.items() if fits(row)]
+    if len(found) > 1:
+        choices = " or ".join(f"--layout {name}" for name in found)
+        raise RowError(
+            f"its columns ({', '.join(row.names)}) fit more than one layout. Choose with {choices}."
+        )
+    found = found or [name for name, (fits, _) in layouts.SINGLE.items() if fits(row)]
+    if not found:
+        raise RowError(
+            f"its columns ({', '.join(row.names) or 'none'}) fit no layout. Name yours with --columns "
+            "prompt=NAME,chosen=NAME,rejected=NAME, or convert it to a list of responses with scores."
+        )
+    return found[0]
+
+
+def _history(value: Any) -> list[Message]:
+    """Earlier turns: messages, or [question, answer] pairs."""
+    turns = unpacked(value)
+    if not turns:
+        return []
+    if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        turns = [
+            {"role": r, "content": c}
+            for turn in turns
+            for r, c in zip(("user", "assistant"), turn, strict=True)
+        ]
+    if not isinstance(turns, list):
+        raise RowError("'history' must be a list of [question, answer] pairs, or of messages.")
+    return read_messages(turns, "history", "user")
+
+
+def _tools(value: Any) -> list[Any] | None:
+    tools = unpacked(value)
+    if not tools:
+        return None
+    tools = [unpacked(tool) for tool in tools] if isinstance(tools, list) else [tools]
+    if not all(isinstance(tool, dict | str) for tool in tools):
+        raise RowError("'tools' must be a list of JSON schemas.")
+    return tools
+
+
+def _check(group: Group) -> None:
+    messages = group.prompt + [message for answer in group.answers for message in answer]
+    if len(messages) > limits.MESSAGES or len(group.media) > limits.MEDIA:
+        raise RowError(
+            f"it has more than the limit of {limits.MESSAGES:,} messages or {limits.MEDIA} media files."
+        )
+    if sum(len(str(value)) for message in messages for value in message.values()) > limits.TEXT_CHARACTERS:
+        raise RowError(f"its text is longer than the limit of {limits.TEXT_CHARACTERS:,} characters.")
+    if not group.media and not any(str(m["content"]).strip() for m in group.prompt if m["role"] != "system"):
+        raise RowError("its prompt is empty.")
+    if group.prompt[-1]["role"] == "assistant":
+        raise RowError("its prompt ends with an assistant turn. It must end with the turn to be answered.")
+    for answer in group.answers:
+        if not answer or answer[0]["role"] != "assistant" or answer[-1]["role"] != "assistant":
+            raise RowError("each answer must start and end with an assistant turn.")
+        for message in answer:
+            if not isinstance(message["content"], str):
+                raise RowError("media comes after the prompt. All answers must share the prompt's media.")
+            if message["role"] == "assistant" and 0 in map(message.get, ("weight", "loss_weight", "loss")):
+                raise RowError("a turn of an answer has weight 0, but all of an answer's turns are scored.")

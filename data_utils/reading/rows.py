@@ -1,0 +1,87 @@
+"""A row whose columns answer to plain names, however the file spelled them."""
+
+import ast
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+from data_utils.errors import RowError
+
+
+@lru_cache(maxsize=4096)
+def column_name(written: str) -> str:
+    """ " Rejected Response" and "rejectedResponse" are both rejected_response."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", written.strip().strip("\ufeff\u200b"))
+    return re.sub(r"[\s_-]+", "_", words).lower()
+
+
+class Row:
+    """Layouts take what they use, which leaves the row's other columns. Null counts as absent."""
+
+    def __init__(self, content: Any, renames: dict[str, str]) -> None:
+        if not isinstance(content, dict):
+            raise RowError(f"a row must be a JSON object, not {content!r:.40}.")
+        self.values: dict[str, Any] = {}
+        self.spelling: dict[str, str] = {}
+        self.taken: list[str] = []
+        self.clashes: set[str] = set()
+        for written, value in content.items():
+            self.set(column_name(written), value, written)
+        self.names = list(content)
+        self.chosen_by_user = set(renames)
+        moved = {
+            ours: (self.values.get(theirs), self.spelling.get(theirs, theirs))
+            for ours, theirs in renames.items()
+        }
+        for name in (*renames, *renames.values()):
+            self.values.pop(name, None)
+        for ours, (value, written) in moved.items():
+            self.set(ours, value, written)
+
+    def set(self, name: str, value: Any, written: str) -> None:
+        if value is None or value != value:  # pandas writes NaN for a missing value
+            return
+        if self.values.get(name, value) != value:
+            self.clashes.add(name)
+        self.values[name], self.spelling[name] = value, written
+
+    def has(self, *names: str) -> bool:
+        return not self.values.keys().isdisjoint(names)
+
+    def first(self, *names: str) -> str:
+        """The first of `names` that the row has, or the very first."""
+        return next((name for name in names if name in self.values), names[0])
+
+    def peek(self, *names: str) -> Any:
+        return self.values.get(self.first(*names))
+
+    def take(self, *names: str) -> Any:
+        name = self.first(*names)
+        if name in self.clashes:
+            raise RowError(f"two of its columns are both '{name}', but for case or spacing. Keep one.")
+        if name in self.values:
+            self.taken.append(self.spelling[name].strip())
+        return self.values.pop(name, None)
+
+    def need(self, *names: str) -> Any:
+        if not self.has(*names):
+            raise RowError(
+                f"no '{names[0]}' (its columns: {', '.join(self.names)}). "
+                f"Fill it in, or name its column with --columns {names[0]}=NAME."
+            )
+        return self.take(*names)
+
+    def others(self) -> dict[str, Any]:
+        return {self.spelling[name]: value for name, value in self.values.items()}
+
+
+def unpacked(value: Any) -> Any:
+    """A list or object that a table holds as text: JSON, or as pandas writes it. Anything else as it is."""
+    if isinstance(value, str) and value[:1] in ("[", "{"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value)
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value

@@ -1,0 +1,205 @@
+"""What `--data_path` names: files, folders, globs, YAML mixtures and Hugging Face data sets."""
+
+import glob
+import hashlib
+import math
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import yaml
+from braceexpand import braceexpand
+
+from data_utils.errors import UserError, first_line
+from data_utils.groups import Origin
+from data_utils.ordering import natural_order, shuffled
+from data_utils.reading import hub
+from data_utils.reading.json_files import read_json
+from data_utils.reading.rows import column_name
+from data_utils.reading.tables import ROWS_AT_ONCE, read_arrow, read_csv, read_parquet
+from data_utils.reading.text import BLOCK, open_bytes, open_text
+from data_utils.settings import DATA_SUFFIXES, is_hub_name
+
+SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+STRATEGY = re.compile(r"all|(first|end|random):([0-9]+)(%?)")
+NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "bad_rows.jsonl")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or a split of a Hugging Face data set, and which of its rows to take."""
+
+    name: str
+    sampling: str = "all"
+    dataset: Any = field(default=None, repr=False)
+
+    def identity(self) -> str:
+        """Changes when the rows may have."""
+        if self.dataset is not None:
+            return repr(
+                (self, self.dataset._fingerprint, [_stamp(f["filename"]) for f in self.dataset.cache_files])
+            )
+        with open(self.name, "rb") as file:
+            return repr((self, _stamp(self.name), hashlib.sha256(file.read(BLOCK)).hexdigest()))
+
+    def rows(self, known: Collection[str], seed: int) -> Iterator[tuple[Origin, Any]]:
+        """`known` holds the column names by which a table's header is found."""
+        wanted = self._sampled(known, seed)
+        for index, (line, row) in enumerate(self._all_rows(known)):
+            if wanted is None or index in wanted:
+                yield Origin(self.name, index, line), row
+
+    def _sampled(self, known: Collection[str], seed: int) -> Collection[int] | None:
+        match = STRATEGY.fullmatch(self.sampling)
+        if match is None or match[1] is None:
+            return None
+        total = sum(1 for _ in self._all_rows(known))
+        count = min(total, math.ceil(total * int(match[2]) / 100) if match[3] else int(match[2]))
+        if match[1] == "random":
+            return set(shuffled(total, f"{seed}:{Path(self.name).name}")[:count])
+        return range(count) if match[1] == "first" else range(total - count, total)
+
+    def _all_rows(self, known: Collection[str]) -> Iterator[tuple[int | None, Any]]:
+        try:
+            if self.dataset is not None:
+                yield from read_arrow(self.dataset.with_format("arrow").iter(ROWS_AT_ONCE))
+            else:
+                yield from _read_file(Path(self.name), known)
+        except UnicodeError as error:
+            near = getattr(error, "object", b"")[max(0, getattr(error, "start", 0) - 20) :][:40]
+            raise UserError(
+                f"{self.name} is not {getattr(error, 'encoding', 'valid')} text near {near!r}. "
+                "Save it as UTF-8."
+            ) from None
+        except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+            raise UserError(f"Cannot read {self.name}: {first_line(error)}") from None
+
+
+def find_parts(source: str, config: str | None, split: str | None) -> list[Part]:
+    path = Path(source)
+    if "://" in source:
+        raise UserError(f"{source} is a URL. Download the file, or name a hub data set as owner/name.")
+    if is_hub_name(source) or hub.is_dataset_folder(path):
+        name, dataset = hub.load_split(source, config, split)
+        return [Part(name, dataset=dataset)]
+    if config:
+        raise UserError(f"--dataset_config {config}: {source} is not a Hugging Face data set with configs.")
+    if path.is_dir():
+        return [Part(str(file)) for file in _files_in(path, split)]
+    if split:
+        raise UserError(
+            f"The split '{split}' was asked for, but {source} is not a folder or data set with splits."
+        )
+    files = [path] if path.exists() else _matching(source)
+    return [part for file in files for part in (_mixture(file) if _is_yaml(file) else [_file_part(file)])]
+
+
+def _is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in (".yaml", ".yml")
+
+
+def _file_part(path: Path) -> Part:
+    try:
+        if not path.is_file():  # a pipe cannot be read twice
+            raise OSError(0, "it is not a regular file")
+        path.open("rb").close()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    return Part(str(path))
+
+
+def _matching(pattern: str) -> list[Path]:
+    """Each alternative in braces must match something, or a typing error would drop a file in silence."""
+    try:
+        alternatives = list(braceexpand(pattern, escape=False))
+    except ValueError:  # a brace without its partner
+        alternatives = [pattern]
+    files: list[Path] = []
+    for alternative in alternatives:
+        names = [alternative] if Path(alternative).exists() else glob.glob(alternative, recursive=True)
+        found = natural_order(Path(name) for name in names if Path(name).is_file())
+        if not found:
+            raise UserError(f"Cannot read {alternative}: No such file, and no file matches it.")
+        files += found
+    return list(dict.fromkeys(files))
+
+
+def _files_in(folder: Path, split: str | None) -> list[Path]:
+    """Its data files, or failing that its subfolders'. Names that tell of splits are never mixed."""
+    for pattern in ("*", "*/*"):
+        files = natural_order(
+            path
+            for path in folder.glob(pattern)
+            if path.name.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
+            and path.name not in NOT_ROWS
+            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+            and path.is_file()
+        )
+        if files:
+            break
+    else:
+        raise UserError(f"{folder} holds no {', '.join(DATA_SUFFIXES)} file.")
+    splits: dict[str, list[Path]] = {}
+    for path in files:
+        match = SPLIT_IN_NAME.search(str(path.relative_to(folder)).lower())
+        splits.setdefault(match[1] if match else "train", []).append(path)
+    return splits[hub.choose_split(str(folder), list(splits), split)]
+
+
+def _mixture(path: Path) -> list[Part]:
+    """LLaVA-NeXT's: `datasets` lists a `json_path` and a `sampling_strategy` for each file."""
+    _file_part(path)
+    try:
+        with open_text(path) as file:
+            content = yaml.safe_load(file)
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    entries = _with_plain_keys(content).get("datasets")
+    if not entries or not isinstance(entries, list):
+        raise UserError(f"{path} must hold `datasets:`, a list of json_path and sampling_strategy.")
+    parts = []
+    for number, entry in enumerate(map(_with_plain_keys, entries), start=1):
+        if not entry.get("json_path") or entry.keys() - {"json_path", "sampling_strategy"}:
+            raise UserError(
+                f"{path}, entry {number}: give json_path and sampling_strategy, not {list(entry)}."
+            )
+        sampling = str(entry.get("sampling_strategy") or "all").replace(" ", "").lower()
+        if not STRATEGY.fullmatch(sampling):
+            raise UserError(
+                f"{path}, entry {number}: sampling_strategy {sampling} is not all, first:N, "
+                "end:N or random:N."
+            )
+        name = Path(str(entry["json_path"]).strip().replace("\\", "/")).expanduser()
+        source = (
+            name.absolute() if name.exists() and not (path.parent / name).exists() else path.parent / name
+        )
+        files = _files_in(source, None) if source.is_dir() else _matching(str(source))
+        parts += [replace(_file_part(file), sampling=sampling) for file in files]
+    return parts
+
+
+def _with_plain_keys(value: Any) -> dict[str, Any]:
+    return {column_name(str(key)): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _read_file(path: Path, known: Collection[str]) -> Iterator[tuple[int | None, Any]]:
+    with open_bytes(path) as file:
+        head = file.read(64)
+    if head.startswith(b"PAR1"):
+        return read_parquet(path)
+    if head.startswith((b"PK\x03\x04", b"\x80\x04", b"\x80\x05", b"\xd0\xcf\x11\xe0")):
+        raise UserError(f"{path} is a workbook, an archive or a pickle. Save it as CSV, JSON or Parquet.")
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    like_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
+    if suffix in (".csv", ".tsv") or not (like_json or "json" in suffix):
+        return read_csv(path, known)
+    return read_json(path)
+
+
+def _stamp(name: str) -> tuple[str, int, int, int]:
+    status = Path(name).stat()
+    return name, status.st_size, status.st_mtime_ns, status.st_ctime_ns

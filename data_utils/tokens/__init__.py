@@ -1,0 +1,1 @@
+"""From a group to tokens: templates, truncation and the processor."""

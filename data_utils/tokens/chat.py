@@ -1,0 +1,110 @@
+"""The model's chat template with the user's options, and what trying it out shows about it."""
+
+import re
+from typing import Any
+
+from jinja2 import TemplateError
+
+from data_utils.errors import RowError, UserError, first_line
+from data_utils.groups import KINDS, Message
+from data_utils.settings import TokenSettings
+from data_utils.tokens.placeholders import as_parts, as_string
+
+# Stand-ins for a turn's content, which show what the template writes around it.
+QUESTION: Message = {"role": "user", "content": "\ue000question\ue000"}
+ANSWER: Message = {"role": "assistant", "content": "\ue000answer\ue000"}
+RESERVED = ("messages", "tools", "add_generation_prompt", "tokenize", "chat_template", "conversation")
+
+
+class Chat:
+    def __init__(self, processor: Any, settings: TokenSettings) -> None:
+        tokenizer = getattr(processor, "tokenizer", processor)
+        self.processor, self.settings, self.multimodal = processor, settings, tokenizer is not processor
+        self.media_tokens: dict[str, str] = {
+            kind: str(getattr(processor, f"{kind}_token", None) or f"<{kind}>") for kind in KINDS
+        }
+        owners = (owner for owner in (processor, tokenizer) if owner.chat_template)
+        self.owner = next(owners, None) if settings.template == "auto" else None
+        self.eos = tokenizer.eos_token or ""
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        special = {*added, *tokenizer.all_special_tokens} - set(self.media_tokens.values())
+        self.special = (
+            "|".join(map(re.escape, sorted(special, key=lambda token: (-len(token), token)))) or "(?!)"
+        )
+        self._marker = re.compile(rf"\s*(?:{self.special})")
+        self.end_marker, self.asked, self.opening, self.gap = self.eos, "", "", ""
+        self._check_variables()
+        if self.owner is not None:
+            self._try_out()
+
+    def apply(self, messages: list[Message], tools: list[Any] | None = None, ask: bool = False) -> str:
+        """`ask` adds the generation prompt."""
+        if self.owner is None:
+            raise RowError(
+                "messages need a chat template, but the model has none or --template is none. "
+                "Give the prompt and answers as strings, or use an instruction-tuned model."
+            )
+        if self.multimodal and self.owner is self.processor:
+            messages = [{**message, "content": as_parts(message)} for message in messages]
+        elif self.multimodal:
+            messages = [{**message, "content": as_string(message, self.media_tokens)} for message in messages]
+        options = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
+        try:
+            return self.owner.apply_chat_template(messages, **options, **self.settings.chat_template_kwargs)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise RowError(f"the model's chat template refuses the messages: {first_line(error)}") from None
+
+    def marker_at(self, text: str, position: int = 0) -> str:
+        """The special token at `position`, with any blanks before it."""
+        match = self._marker.match(text, position)
+        return match.group() if match else ""
+
+    def is_templated(self, prompt: str) -> bool:
+        first = self.marker_at(prompt).strip()
+        return bool(self.opening and prompt.rstrip().endswith(self.opening)) or bool(
+            first and first in self.asked
+        )
+
+    def with_options_built_in(self) -> Any:
+        """The template, changed so that whoever loads it gets our system prompt and variables by default."""
+        assert self.owner is not None
+        lines = [
+            f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+            for name, value in self.settings.chat_template_kwargs.items()
+        ]
+        if text := self.settings.system_prompt:
+            system = {"role": "system", "content": text}
+            if self.multimodal and self.owner is self.processor:
+                system = {"role": "system", "content": as_parts(system)}  # type: ignore[dict-item]
+            lines.append(
+                f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{system!r}] + messages %}}{{% endif %}}"
+            )
+        # The empty expression keeps a newline at the template's start from being trimmed after our last block.
+        prefix, template = "".join(lines) + "{{ '' }}" * bool(lines), self.owner.chat_template
+        return (
+            {name: prefix + text for name, text in template.items()}
+            if isinstance(template, dict)
+            else prefix + template
+        )
+
+    def _check_variables(self) -> None:
+        source = str(self.owner.chat_template) if self.owner else ""
+        for name in self.settings.chat_template_kwargs:
+            if name in RESERVED or not name.isidentifier() or not re.search(rf"\b{name}\b", source):
+                raise UserError(
+                    f"--chat_template_kwargs: the model's chat template has no variable '{name}'."
+                )
+
+    def _try_out(self) -> None:
+        try:
+            self.asked = self.apply([QUESTION], ask=True)
+            before, found, after = self.apply([QUESTION, ANSWER]).partition(ANSWER["content"])
+        except RowError as error:
+            raise UserError(f"Even for one question, {error} Try --template none.") from None
+        if not found or QUESTION["content"] not in self.asked:
+            raise UserError("The model's chat template leaves out the messages' text. Try --template none.")
+        self.end_marker = self.marker_at(after).strip() or self.eos
+        self.opening = self.asked.partition(QUESTION["content"])[2].strip()
+        # Blanks between the generation prompt and the content are the model's to write.
+        gap = before.removeprefix(self.asked)
+        self.gap = gap if gap.isspace() else ""

@@ -1,0 +1,237 @@
+"""From a group to tokens: which are shared, which are scored, and which are cut."""
+
+import hashlib
+import os
+from bisect import bisect_left
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import Tokenizer
+
+from data_utils.errors import RowError
+from data_utils.groups import UNSCORED, EncodedAnswer, EncodedGroup, Group
+from data_utils.settings import DataSettings
+from data_utils.tokens.chat import Chat
+from data_utils.tokens.processing import MediaProcessor
+from data_utils.tokens.rendering import Rendered, generation_prompt, left_out, render
+from data_utils.tokens.shortening import Shortener
+
+TOKEN_FIELDS = ("token_type_ids", "mm_token_type_ids")
+MOST_WORDS_IN_A_TOKEN = 8  # bounds the search for a prompt's cut
+
+
+@dataclass(frozen=True)
+class TextTokens:
+    """A group's tokens before any pixel is read: each picture or video is one placeholder in `prefix`."""
+
+    prefix: list[int]
+    answers: list[EncodedAnswer]
+    prefix_length: int  # with the media at its full number of tokens
+    context: str  # the text before the best answer, which the processor expands
+    notes: list[str]  # what was cut or left out
+    unusable: str | None = None  # why nothing can be learned from it
+
+
+class Encoder:
+    def __init__(self, processor: Any, settings: DataSettings, max_positions: int | None = None) -> None:
+        # Rows are indexed in parallel by processes. The tokenizer's own threads would not survive the fork.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        self.processor, self.settings = processor, settings
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.chat = Chat(processor, settings)
+        self.media = MediaProcessor(processor, settings, self.chat.media_tokens)
+        self.shortener = Shortener(self.chat, keep_end=settings.truncation_mode == "keep_end")
+        self.max_length = min(settings.model_max_length, max_positions or settings.model_max_length)
+        bos = self.tokenizer.bos_token_id
+        self.bos = [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
+        # A copy of the tokenizer's core is quicker to call, and no other caller can switch on its padding.
+        core = getattr(self.tokenizer, "backend_tokenizer", None)
+        self.core = core and Tokenizer.from_str(core.to_str())
+
+    def identity(self) -> str:
+        """Changes when the tokenizer, the template or the processor does."""
+        vocabulary = self.core.to_str() if self.core else sorted(self.tokenizer.get_vocab().items())
+        processor = self.processor.to_json_string() if self.chat.multimodal else ""
+        parts = (
+            vocabulary,
+            processor,
+            self.chat.owner and self.chat.owner.chat_template,
+            self.chat.eos,
+            self.bos,
+        )
+        return hashlib.sha256(ascii((parts, self.max_length)).encode()).hexdigest()
+
+    def with_two_frames(self) -> Self:
+        """A twin that makes quick samples of video rows."""
+        twin = copy(self)
+        twin.media = copy(self.media)
+        twin.media.settings = self.settings.model_copy(update={"frames_upbound": 2})
+        return twin
+
+    def tokenize(self, group: Group) -> TextTokens:
+        """The prompt's text gives way first, down to half of the room. Then the answers lose their ends."""
+        if unread := {media.kind for media in group.media} - self.media.kinds:
+            raise RowError(
+                f"it has a {min(unread).replace('image', 'picture')}, which this model does not read."
+            )
+        rendered = render(self.chat, group)
+        self._check_placeholders(group, rendered)
+        notes = [f"have {what} that the chat template leaves out" for what in left_out(group, rendered)]
+        added = self.media.length_of_media(group) - self._placeholder_tokens(group) if group.media else 0
+        rows = self._tokenize_rows(rendered)
+        longest = min(
+            max(len(ids) - cuts[0] for ids, cuts in rows),
+            self.settings.max_completion_length or self.max_length,
+        )
+        prompt_length = max(cuts[0] for _, cuts in rows) + added
+        most = min(self.settings.max_prompt_length or self.max_length, self.max_length - 1)
+        if prompt_length > min(most, self.max_length - longest):
+            shorter = self._shortened(group, added, longest, most)
+            if shorter is None:
+                reason = f"media and template alone fill the prompt's limit of {most} tokens"
+                return TextTokens([], [], prompt_length, "", notes, reason)
+            if shorter.prompt != group.prompt:
+                notes.append("have their prompt cut")
+                rendered = render(self.chat, shorter)
+                rows = self._tokenize_rows(rendered)
+        return self._split(group, rows, added, rendered[0].context, notes)
+
+    def encode(self, group: Group) -> EncodedGroup:
+        text = self.tokenize(group)
+        if text.unusable:
+            raise RowError(f"it cannot be used: {text.unusable}.")
+        encoded = EncodedGroup(group.origin, text.prefix, text.answers, columns=group.columns)
+        return self._with_media(encoded, text.context, group) if group.media else encoded
+
+    def encode_prompt(self, group: Group) -> EncodedGroup:
+        """The prompt alone, ready for generation."""
+        prompt = generation_prompt(self.chat, group)
+        encoded = EncodedGroup(group.origin, self._ids([prompt.text], prompt.needs_bos)[0], [])
+        return self._with_media(encoded, prompt.text, group) if group.media else encoded
+
+    def save_processor(self, folder: Path) -> None:
+        """With the picture bounds, system prompt and template variables that training used."""
+        owner = self.chat.owner
+        if owner is None:
+            self.processor.save_pretrained(folder)
+            return
+        original, owner.chat_template = owner.chat_template, self.chat.with_options_built_in()
+        try:
+            self.processor.save_pretrained(folder)
+        finally:
+            owner.chat_template = original
+
+    def _tokenize_rows(self, rendered: list[Rendered]) -> list[tuple[list[int], list[int]]]:
+        """Per answer, its whole row's ids, and the token where each turn starts and ends.
+
+        Tokens can fuse across a turn's edge, so a turn starts where the row departs from the text before it.
+        """
+        beginnings = [[row.text[:edge] for turn in row.turns for edge in turn] for row in rendered]
+        texts = list(dict.fromkeys(text for row in beginnings for text in row))
+        ids = dict(zip(texts, self._ids(texts, rendered[0].needs_bos), strict=True))
+        return [
+            (ids[row[-1]], [_common_length(ids[row[-1]], ids[text]) for text in row]) for row in beginnings
+        ]
+
+    def _shortened(self, group: Group, added: int, longest_answer: int, most: int) -> Group | None:
+        """The group with as much of its prompt's text as fits, or None if nothing would."""
+        total = self.shortener.words(group)
+
+        def length_without(words: int) -> int:
+            rendered = render(self.chat, self.shortener.without(group, words))
+            return max(map(len, self._ids([row.context for row in rendered], rendered[0].needs_bos))) + added
+
+        fixed = length_without(total)
+        room = self.max_length - fixed
+        budget = min(most, fixed + max(room - longest_answer, (room + 1) // 2))
+        cuts = range(max(0, total - MOST_WORDS_IN_A_TOKEN * budget), total + 1)
+        fitting = bisect_left(cuts, True, key=lambda words: length_without(words) <= budget)
+        if fixed > budget or (total and cuts[fitting] == total):
+            return None
+        return self.shortener.without(group, cuts[fitting])
+
+    def _split(
+        self,
+        group: Group,
+        rows: list[tuple[list[int], list[int]]],
+        added: int,
+        context: str,
+        notes: list[str],
+    ) -> TextTokens:
+        """The prefix ends where the first answer's scoring starts. Leftover prompt tokens repeat, unscored."""
+        shared = min(min(cuts[0], _common_length(ids, rows[0][0])) for ids, cuts in rows)
+        if not shared:
+            raise RowError("the prompt has no token of its own, so nothing predicts the answer's first.")
+        answers, cut = [], False
+        for index, ((ids, cuts), rank) in enumerate(zip(rows, group.ranks, strict=True)):
+            limit = min(self.max_length - added, cuts[0] + (self.settings.max_completion_length or len(ids)))
+            turns = [UNSCORED] * shared
+            for turn, (start, end) in enumerate(zip(cuts[::2], cuts[1::2], strict=True)):
+                if start < min(end, limit):
+                    turns += [UNSCORED] * (start - len(turns)) + [turn] * (min(end, limit) - start)
+            if len(turns) == shared:
+                raise RowError("an answer has no tokens.")
+            cut |= len(ids) > limit
+            score = group.scores[index] if group.scores else None
+            answers.append(EncodedAnswer(ids[shared : len(turns)], turns[shared:], rank, score, group.label))
+        equal = len(answers) > 1 and all(answer.ids == answers[0].ids for answer in answers)
+        unusable = "the answers are equal" + " after truncation" * cut if equal else None
+        return TextTokens(
+            rows[0][0][:shared],
+            answers,
+            shared + added,
+            context,
+            notes + ["have an answer cut"] * cut,
+            unusable,
+        )
+
+    def _ids(self, texts: list[str], needs_bos: bool) -> list[list[int]]:
+        if self.core:
+            rows = [encoding.ids for encoding in self.core.encode_batch_fast(texts, add_special_tokens=False)]
+        else:
+            rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        return [self.bos + row if needs_bos and row[:1] != self.bos else row for row in rows]
+
+    def _placeholder_tokens(self, group: Group) -> int:
+        return len(
+            self._ids(["".join(self.chat.media_tokens[media.kind] for media in group.media)], False)[0]
+        )
+
+    def _check_placeholders(self, group: Group, rendered: list[Rendered]) -> None:
+        for kind in self.media.kinds:
+            token, given = self.chat.media_tokens[kind], sum(media.kind == kind for media in group.media)
+            for row in rendered:
+                if token in row.text[row.turns[0][0] :]:
+                    raise RowError(f"{token} comes after the prompt. Only the prompt may hold media.")
+                if (places := row.text.count(token)) != given:
+                    raise RowError(
+                        f"the rendered prompt has {places} {token}, but the row gives {given} {kind}(s)."
+                    )
+
+    def _with_media(self, encoded: EncodedGroup, context: str, group: Group) -> EncodedGroup:
+        """Swap in the processor's version of the prefix, so that it runs once for all answers."""
+        fields, key = self.media.process(context, group)
+        expanded, plain = fields.pop("input_ids")[0].tolist(), self._ids([context], False)[0]
+        bos = self.bos if encoded.prefix[:1] == self.bos and plain[:1] != self.bos else []
+        # The context's last tokens are not in the prefix if they fused with an answer's first.
+        fused = (bos + plain)[len(encoded.prefix) :]
+        end = len(expanded) - len(fused)
+        if expanded[end:] != fused:
+            raise RowError(
+                "an answer fuses with the prompt's last placeholder. Put text after the placeholder."
+            )
+        fields.pop("attention_mask", None)
+        names = [name for name in TOKEN_FIELDS if name in fields]
+        token_fields = {name: [0] * len(bos) + fields.pop(name)[0, :end].tolist() for name in names}
+        return replace(
+            encoded, prefix=bos + expanded[:end], token_fields=token_fields, media=fields, media_key=key
+        )
+
+
+def _common_length(left: list[int], right: list[int]) -> int:
+    if left[: len(right)] == right:
+        return len(right)
+    pairs = enumerate(zip(left, right, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(left), len(right)))

@@ -1,0 +1,104 @@
+"""The model's processor, given a group's pictures and sampled frames."""
+
+import hashlib
+import logging
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from data_utils.errors import RowError, first_line
+from data_utils.groups import Group
+from data_utils.media.pictures import Size, bounded_size, load_picture, picture_size
+from data_utils.media.video import Clip, read_clip
+from data_utils.settings import MediaSettings
+
+log = logging.getLogger("lora_dpo")
+
+TICKS_PER_SECOND = 1000
+ClipShape = tuple[int, Size, int]  # frames, their size, and the digits of the duration's whole seconds
+
+
+class MediaProcessor:
+    def __init__(self, processor: Any, settings: MediaSettings, tokens: dict[str, str]) -> None:
+        self.processor, self.settings, self.tokens = processor, settings, tokens
+        self.longest_edge: int | None = settings.max_image_size
+        self._lengths: dict[tuple[tuple[Size, ...], tuple[ClipShape, ...]], int] = {}
+        size = getattr(getattr(processor, "image_processor", None), "size", None) or {}
+        if size.get("longest_edge") and not size.get("shortest_edge"):
+            # This kind (SmolVLM's) enlarges every picture to its own edge, so the bound must be its own.
+            size["longest_edge"], self.longest_edge = min(size["longest_edge"], settings.max_image_size), None
+        if settings.max_pixels and hasattr(getattr(processor, "image_processor", None), "merge_size"):
+            # This kind (Qwen-VL's) budgets by area, and keeps its least and most pixels under these names.
+            size["longest_edge"] = settings.max_pixels
+            size["shortest_edge"] = min(size["shortest_edge"], settings.max_pixels)
+        elif settings.max_pixels:
+            log.warning(
+                "This model does not budget by area. --max_pixels shrinks pictures, but may save no tokens."
+            )
+
+    @cached_property
+    def kinds(self) -> set[str]:
+        return {kind for kind in self.tokens if hasattr(self.processor, f"{kind}_processor")}
+
+    def length_of_media(self, group: Group) -> int:
+        """Tokens that the group's media will take. Only shapes matter, so blank media of each stands in."""
+        sizes = tuple(self._given_size(picture_size(media)) for media in group.media_of("image"))
+        clips = [read_clip(media, self.settings, decode=False) for media in group.media_of("video")]
+        shapes = tuple((len(clip.times), clip.size, len(str(int(clip.duration + 0.1)))) for clip in clips)
+        if (sizes, shapes) not in self._lengths:
+            text = self.tokens["image"] * len(sizes) + self.tokens["video"] * len(shapes)
+            fields = self._run(
+                text, [Image.new("RGB", size) for size in sizes], list(map(_blank_clip, shapes))
+            )
+            self._lengths[sizes, shapes] = len(fields["input_ids"][0])
+        return self._lengths[sizes, shapes]
+
+    def process(self, text: str, group: Group) -> tuple[dict[str, Any], str]:
+        """The processor's fields for `text` and the group's media, and a key that is equal for equal pixels."""
+        pictures = [load_picture(media) for media in group.media_of("image")]
+        pictures = [picture.resize(self._given_size(picture.size)) for picture in pictures]
+        clips = [read_clip(media, self.settings, decode=True) for media in group.media_of("video")]
+        digest = hashlib.sha256()
+        for pixels in map(np.asarray, [*pictures, *(clip.frames for clip in clips)]):
+            digest.update(repr(pixels.shape).encode() + pixels.tobytes())
+        return self._run(text, pictures, clips), digest.hexdigest()
+
+    def _given_size(self, size: Size) -> Size:
+        return bounded_size(size, self.longest_edge, self.settings.max_pixels)
+
+    def _run(self, text: str, pictures: list[Image.Image], clips: list[Clip]) -> dict[str, Any]:
+        media: dict[str, Any] = {"images": [pictures]} if pictures else {}
+        if clips:
+            media["videos"] = [[clip.frames for clip in clips]]
+            media["videos_kwargs"] = {
+                "do_sample_frames": False,
+                "input_data_format": "channels_last",
+                "video_metadata": [[_metadata(clip) for clip in clips]],
+            }
+        try:
+            fields = dict(self.processor(text=[text], **media, add_special_tokens=False, return_tensors="pt"))
+        except (ValueError, RuntimeError) as error:
+            raise RowError(f"the model's processor refuses its media: {first_line(error)}") from None
+        if pictures and clips and "pixel_values_videos" not in fields:
+            raise RowError("this model cannot take pictures and video in one prompt.")
+        fields.pop("video_metadata", None)
+        return fields
+
+
+def _metadata(clip: Clip) -> dict[str, Any]:
+    """Processors work out times as index / fps. Counting in ticks gives them the real ones, at any rate."""
+    return {
+        "fps": TICKS_PER_SECOND,
+        "frames_indices": [round(time * TICKS_PER_SECOND) for time in clip.times],
+        "total_num_frames": max(1, round(clip.duration * TICKS_PER_SECOND)),
+        "duration": clip.duration,
+    }
+
+
+def _blank_clip(shape: ClipShape) -> Clip:
+    """Some processors write times into the prompt, so these take the most digits that the real ones can."""
+    frames, (width, height), digits = shape
+    latest = 10**digits - 1
+    return Clip([latest] * frames, latest, (width, height), np.zeros((frames, height, width, 3), np.uint8))

@@ -1,0 +1,149 @@
+"""From a group to a text per answer, and where in that text the answer's turns lie."""
+
+import re
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from data_utils.errors import RowError
+from data_utils.groups import Group, Message
+from data_utils.tokens.chat import ANSWER, Chat
+from data_utils.tokens.placeholders import placed_prompt, placed_text
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+INLINE_REASONING = re.compile(r"<think>(.*?)</think>", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A prompt with one answer. `turns` holds each assistant turn's span, end marker included."""
+
+    text: str
+    turns: list[tuple[int, int]]
+    needs_bos: bool  # whether the tokenizer's own BOS applies, as it would at inference
+
+    @property
+    def context(self) -> str:
+        return self.text[: self.turns[0][0]]
+
+
+def render(chat: Chat, group: Group) -> list[Rendered]:
+    if (prompt := _as_written(chat, group)) is not None:
+        texts = [prompt + _without_end_marker(chat, a[0]["content"]) + chat.end_marker for a in group.answers]
+        return [Rendered(text, [(len(prompt), len(text))], needs_bos=True) for text in texts]
+    messages = placed_prompt(group)
+    # What all answers have in common is rendered once.
+    lone_stand_in = chat.apply([*messages, ANSWER], group.tools)
+    asked = chat.apply(messages, group.tools, ask=True) if len(messages) > 1 or group.tools else ""
+    rows = (_as_chat(chat, messages, answer, group, lone_stand_in) for answer in group.answers)
+    return [_with_context(row, asked) for row in rows]
+
+
+def generation_prompt(chat: Chat, group: Group) -> Rendered:
+    """The text after which the model writes its own answer."""
+    written = _as_written(chat, group)
+    text = chat.apply(placed_prompt(group), group.tools, ask=True) if written is None else written
+    return Rendered(text, [(len(text), len(text))], needs_bos=written is not None or chat.multimodal)
+
+
+def left_out(group: Group, rows: list[Rendered]) -> list[str]:
+    """What the file holds but the template did not write. Without a word, it would be lost in silence."""
+    lost = []
+    first = group.prompt[0]
+    if (
+        first["role"] == "system"
+        and isinstance(first["content"], str)
+        and first["content"].strip() not in rows[0].text
+    ):
+        lost.append("system prompt")
+    if group.tools and any(_tool_name(tool) not in rows[0].context for tool in group.tools):
+        lost.append("tools")
+    for answer, row in zip(group.answers, rows, strict=True):
+        for message in answer:
+            if any(
+                _tool_name(call) not in row.text[row.turns[0][0] :] for call in message.get("tool_calls", ())
+            ):
+                raise RowError(
+                    "an answer calls a tool, but the model's chat template does not write tool calls."
+                )
+            thoughts = [str(message[name]) for name in REASONING_FIELDS if message.get(name)]
+            if any(
+                text.strip() not in row.text
+                for text in thoughts + INLINE_REASONING.findall(message["content"])
+            ):
+                lost.append("reasoning")
+    return list(dict.fromkeys(lost))
+
+
+def _as_written(chat: Chat, group: Group) -> str | None:
+    """The prompt's text, if no template applies to it."""
+    if group.written_as == "messages":
+        return None
+    *system, prompt = (message["content"] for message in group.prompt)
+    templated = chat.is_templated(prompt)
+    if chat.owner is not None and group.written_as == "strings" and not templated:
+        return None
+    if group.tools or (templated and system) or not all(isinstance(text, str) for text in system):
+        raise RowError("no template applies to its text, so a system prompt or tools cannot be put in.")
+    return placed_text(group, "\n\n".join([*system, prompt]), chat.media_tokens)
+
+
+def _as_chat(
+    chat: Chat, prompt: list[Message], answer: list[Message], group: Group, lone_stand_in: str
+) -> Rendered:
+    """Find each turn by rendering the chat again with that turn swapped for a stand-in.
+
+    Rendering ever longer beginnings would not do: templates may rewrite earlier turns.
+    """
+    scored = [len(prompt) + index for index, message in enumerate(answer) if message["role"] == "assistant"]
+    messages = prompt + answer
+    for index in scored:
+        messages[index] = {
+            **messages[index],
+            "content": _without_end_marker(chat, messages[index]["content"]),
+        }
+    text, turns = chat.apply(messages, group.tools), []
+    for index in scored:
+        swapped = [*messages[:index], ANSWER, *messages[index + 1 :]]
+        stand_in = lone_stand_in if len(answer) == 1 else chat.apply(swapped, group.tools)
+        before, found, after = stand_in.rpartition(ANSWER["content"])
+        if not found:
+            raise RowError("the chat template leaves out one of the answer's turns.")
+        start = _common_start(text, before.removesuffix(chat.gap))
+        end = len(text) - _common_start(text[start:][::-1], after[::-1])
+        marker = chat.marker_at(text, end)
+        if index == scored[-1]:
+            # Some templates (LLaVA-1.5's) write no end marker, yet the model must learn to stop.
+            marker = marker or chat.eos
+            text = text[:end] + marker
+        turns.append((start, end + len(marker)))
+    return Rendered(text, turns, needs_bos=chat.multimodal)
+
+
+def _with_context(row: Rendered, asked: str) -> Rendered:
+    """Some templates (Mistral's) write the system prompt only while the question is the last turn.
+
+    Training must see what inference sees, so there the generation prompt takes the context's place.
+    """
+    context = row.context
+    if context.startswith(asked) or asked.startswith(context):
+        return row
+    shift = len(asked) - len(context)
+    return Rendered(
+        asked + row.text[len(context) :], [(a + shift, b + shift) for a, b in row.turns], row.needs_bos
+    )
+
+
+def _common_start(text: str, other: str) -> int:
+    return len(other) if text.startswith(other) else len(commonprefix([text, other]))
+
+
+def _without_end_marker(chat: Chat, answer: str) -> str:
+    for marker in (chat.eos, chat.end_marker):
+        if marker and answer.rstrip().endswith(marker):
+            answer = answer.rstrip().removesuffix(marker)
+    return answer
+
+
+def _tool_name(tool: object) -> str:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    return str(function.get("name", "")) if isinstance(function, dict) else ""

@@ -1,0 +1,258 @@
+"""Pictures and video."""
+
+import base64
+import io
+import os
+import pickle
+import signal
+import sys
+
+import av
+import numpy as np
+import psutil
+import pytest
+from PIL import ExifTags, Image
+
+import data_utils.media.decoder_process
+import data_utils.media.video
+from data_utils.errors import RowError, UserError
+from data_utils.groups import Media
+from data_utils.media.decoder_process import DECODER
+from data_utils.media.pictures import load_picture, picture_size
+from data_utils.media.video import read_clip, sample_frames
+from data_utils.settings import MediaSettings
+from tests.helpers import PUBLIC_DATA, draw, noise_clip, public, read, user, write_clip, write_rows
+
+PAIR = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+
+
+def picture(path):
+    return Media("image", str(path))
+
+
+def clip(path, decode=True, **flags):
+    return read_clip(Media("video", str(path)), MediaSettings(**flags), decode)
+
+
+@pytest.fixture(params=["decord", "av"])
+def decoder(request, monkeypatch):
+    pytest.importorskip(request.param)
+    monkeypatch.setattr(data_utils.media.video, "DECODERS", (request.param,))
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "stored", "shown"),
+    [
+        ("a.png", "RGBA", (0, 0, 0, 0), (255, 255, 255)),
+        ("a.png", "LA", (0, 128), (127, 127, 127)),
+        ("a.png", "P", (200, 10, 30), (200, 10, 30)),
+        ("a.png", "L", 9, (9, 9, 9)),
+        ("a.png", "1", 1, (255, 255, 255)),
+        ("a.png", "I;16", 100 * 257, (100, 100, 100)),
+        ("a.tif", "I;16B", 100 * 257, (100, 100, 100)),
+        ("a.tif", "CMYK", (0, 255, 255, 0), (255, 0, 0)),
+        ("a.jpg", "CMYK", (0, 255, 255, 0), (255, 0, 0)),
+    ],
+)
+def test_pictures_arrive_as_a_viewer_shows_them(tmp_path, name, mode, stored, shown):
+    Image.new(mode, (8, 8), stored).save(tmp_path / name)
+    assert load_picture(picture(tmp_path / name)).getpixel((0, 0)) == shown
+
+
+def test_a_photo_taken_sideways_arrives_upright(tmp_path):
+    exif, stored = Image.Exif(), Image.new("RGB", (48, 16))
+    exif[ExifTags.Base.Orientation] = 6  # to be turned clockwise, which brings its left side to the top
+    stored.paste("white", (0, 0, 16, 16))
+    stored.save(tmp_path / "a.jpg", exif=exif)
+    photo = picture(tmp_path / "a.jpg")
+    assert (
+        load_picture(photo).size == picture_size(photo) == picture_size(photo, check_pixels=True) == (16, 48)
+    )
+    assert load_picture(photo).getpixel((8, 4)) == (255, 255, 255)
+
+
+def test_a_picture_may_be_a_path_or_base64_in_a_column_or_a_message(tmp_path):
+    (tmp_path / "sub").mkdir()
+    draw(tmp_path / "sub" / "a.png")
+    encoded = base64.b64encode((tmp_path / "sub" / "a.png").read_bytes()).decode()
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}}
+    forms = [
+        *(
+            {"image": value}
+            for value in ("sub/a.png", "sub\\a.png", {"path": "sub/a.png", "bytes": None}, encoded)
+        ),
+        *({"images": [value]} for value in (str(tmp_path / "sub" / "a.png"), "D:\\old\\a.png", "/old/a.png")),
+        *(
+            {"prompt": [user([value, {"type": "text", "text": "Q"}])]}
+            for value in (part, {"type": "image", "image": "sub/a.png"})
+        ),
+    ]
+    rows = write_rows(tmp_path / "rows.jsonl", [PAIR | form for form in forms])
+    groups = read(rows, path_map=["D:\\old=sub", f"/old/={tmp_path}/sub", "/ol=wrong"])
+    assert [[load_picture(m).tobytes() for m in group.media] for group in groups] == [
+        [Image.open(tmp_path / "sub" / "a.png").tobytes()]
+    ] * len(forms)
+
+
+def test_a_missing_file_shows_the_paths_tried(tmp_path, monkeypatch):
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    rows = write_rows(tmp_path / "rows.jsonl", [PAIR | {"video": "a.mp4"}])
+    with pytest.raises(UserError, match=f"no video file at {tmp_path}/a.mp4 or {tmp_path}/cwd/a.mp4"):
+        read(rows)
+    with pytest.raises(UserError, match=f"no video file at {tmp_path}/cwd/a.mp4\\. "):
+        read(rows, video_folder=tmp_path / "cwd")
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_a_cut_off_picture_is_refused_before_training(tmp_path, name):
+    draw(tmp_path / name, (200, 200))
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:5000])
+    with pytest.raises(UserError, match=f"cannot read {tmp_path / name}"):
+        read(write_rows(tmp_path / "rows.jsonl", [PAIR | {"image": name}]))
+
+
+@pytest.mark.parametrize("edge", [11_000, 60_000])
+def test_an_outsized_picture_is_refused_from_its_header(edge):
+    header = io.BytesIO(b"P6 %d %d 255\n" % (edge, edge))
+    with pytest.raises(RowError, match="limit of 100,000,000 pixels"):
+        picture_size(Media("image", header.getvalue()), check_pixels=True)
+
+
+@pytest.mark.parametrize(
+    ("times", "fps", "most", "expected"),
+    [
+        ([n / 4 for n in range(13)], 1, 16, [0, 4, 8, 12]),
+        ([n / 4 for n in range(12)], 2, 0, [0, 2, 4, 6, 8, 10]),
+        ([n / 4 for n in range(4)], 100, 16, [0, 1, 2, 3]),
+        (list(range(101)), 1, 3, [0, 50, 100]),
+        ([0, 0.1, 0.2, 0.3, 5, 5.9, 6.1], 1, 16, [0, 3, 4, 5]),
+        ([0, 0.1, 0.2], 1, 16, [0, 2]),
+        ([0, 0.1, 0.2], 1, 1, [0]),
+        ([0], 1, 16, [0]),
+    ],
+)
+def test_sampling_by_real_timestamps(times, fps, most, expected):
+    assert sample_frames(times, fps, most) == expected
+
+
+def numbered_frames(count):
+    """Frame n has brightness 8 n, and a white top left corner."""
+    frames = np.stack([np.full((32, 64, 3), 8 * n, np.uint8) for n in range(count)])
+    frames[:, :16, :16] = 255
+    return frames
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, 270])
+def test_numbered_frames_of_a_rotated_variable_rate_clip_arrive_upright_and_on_time(
+    tmp_path, decoder, rotation
+):
+    times = [n / 10 for n in range(12)] + [1.2 + 0.7 * n for n in range(12)]
+    write_clip(
+        tmp_path / "a.mp4", np.rot90(numbered_frames(24), -rotation // 90, axes=(1, 2)), times, rotation
+    )
+    found = clip(tmp_path / "a.mp4", video_fps=0.5, max_image_size=32)
+    expected = [0, 13, 16, 18, 21]  # on screen at 0, 2, 4, 6 and 8 seconds
+    assert found.times == pytest.approx([times[n] for n in expected])
+    assert found.frames.shape == (5, 16, 32, 3)
+    assert (found.frames[:, 12:, 16:].mean((1, 2, 3)) / 8).round().tolist() == expected
+    assert found.frames[:, :6, :6].min() > 235
+
+
+def test_a_folder_of_frames_is_read_in_natural_order_at_the_assumed_rate(tmp_path):
+    for number, frame in enumerate(numbered_frames(12)):
+        Image.fromarray(frame).save(tmp_path / f"frame{number}.png")
+    (tmp_path / "Thumbs.db").touch()
+    found = clip(tmp_path, frame_folder_fps=5)
+    assert (found.times, found.frames[:, -1, -1, 0].tolist()) == ([0, 1, 2], [0, 40, 80])
+
+
+def test_an_embedded_clip_reads_like_its_file(tmp_path):
+    noise_clip(tmp_path / "a.mp4", 9)
+    embedded = read_clip(Media("video", (tmp_path / "a.mp4").read_bytes()), MediaSettings(), decode=True)
+    assert np.array_equal(embedded.frames, clip(tmp_path / "a.mp4").frames)
+
+
+@pytest.mark.parametrize("path", sorted(PUBLIC_DATA.glob("video-*/*")), ids=lambda path: path.name)
+def test_every_public_clip_decodes_and_both_decoders_show_the_same(monkeypatch, path):
+    found = clip(path, max_image_size=128, video_fps=3)
+    assert len(found.frames) == len(found.times) >= 2
+    assert found.frames.std() > 1
+    monkeypatch.setattr(data_utils.media.video, "DECODERS", ("av",))
+    by_av = clip(path, max_image_size=128, video_fps=3)
+    assert np.abs(found.frames.astype(float) - by_av.frames).mean((1, 2, 3)).max() < 4
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, 270])
+def test_the_public_rotated_clips_arrive_as_a_player_shows_them(decoder, rotation):
+    """Each shows a keyboard, whose letters stand upright after turning clockwise by the angle in its name."""
+    path = public(f"video-decord/video_{rotation}.mov")
+    with av.open(path) as container:
+        shown = np.asarray(next(container.decode(video=0)).to_image().rotate(-rotation, expand=True))
+    assert np.abs(clip(path).frames[0].astype(float) - shown).mean() < 4
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.mp4", {}), ("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {"codec": "mpeg4"})],
+)
+def test_a_cut_off_clip_fails_by_name_before_any_frame_is_sampled(tmp_path, name, options):
+    frames = np.random.default_rng(0).integers(256, size=(40, 64, 64, 3), dtype=np.uint8)
+    path = tmp_path / write_clip(tmp_path / name, frames, **options)
+    assert len(clip(path).frames) == 10
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(RowError, match=f"cannot read {path} as a video"):
+        clip(path, decode=False)
+
+
+def test_a_stalled_decoder_is_killed_and_named_and_the_next_clip_reads(tmp_path):
+    path = tmp_path / noise_clip(tmp_path / "a.mp4", 5)
+    clip(path)
+    stalled = DECODER.process
+    os.kill(stalled.pid, signal.SIGSTOP)
+    with pytest.raises(RowError, match=f"{path} as a video: no result within --video_timeout 0.3"):
+        clip(path, video_timeout=0.3)
+    assert stalled.returncode == -signal.SIGKILL
+    assert len(clip(path).frames) == 2
+
+
+@pytest.mark.parametrize("fault", ["raise ImportError", "import os; os.abort()"])
+def test_pyav_takes_over_where_decord_is_missing_or_crashes(tmp_path, monkeypatch, fault):
+    write_clip(tmp_path / "a.mp4", numbered_frames(9))
+    (tmp_path / "decord.py").write_text(f"open({str(tmp_path / 'tried')!r}, 'w')\n{fault}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    DECODER.close()
+    try:
+        assert (clip(tmp_path / "a.mp4").frames[:, -1, -1, 0] / 8).round().tolist() == [0, 4, 8]
+        assert (tmp_path / "tried").exists()
+    finally:
+        DECODER.close()
+
+
+def test_a_pickle_is_never_unpickled(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(Marker()))
+    with pytest.raises(RowError, match="as a video"):
+        clip(tmp_path / "a.pkl")
+    assert not (tmp_path / "unpickled").exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="counts file descriptors")
+def test_memory_is_flat_over_200_reads(tmp_path, monkeypatch, decoder):
+    """In one decoding process, and of 2 MB of frames each."""
+    monkeypatch.setattr(data_utils.media.decoder_process, "REQUESTS_PER_PROCESS", 1000)
+    write_clip(tmp_path / "a.mp4", np.zeros((9, 480, 480, 3), np.uint8))
+    DECODER.close()
+
+    def after(reads):
+        for _ in range(reads):
+            clip(tmp_path / "a.mp4")
+        processes = psutil.Process(), psutil.Process(DECODER.process.pid)
+        return sum(p.memory_info().rss for p in processes), sum(p.num_fds() for p in processes)
+
+    (warm, files), (later, later_files) = after(20), after(200)
+    assert later - warm < 20 * 2**20
+    assert later_files <= files
