@@ -24,12 +24,15 @@ def repeats(dataset: Dataset) -> list[str]:
     keys, counts = np.unique(prompts, return_counts=True)
     records = dataset.usable[np.isin(prompts, keys[counts > 1])]
     columns = (
-        dataset.table[name].take(records).to_pylist() for name in ("prompt_key", "answer_keys", "ranks")
+        dataset.table[name].take(records).to_pylist()
+        for name in ("prompt_key", "answer_keys", "ranks", "label")
     )
     seen, preferred, found = set(), set(), defaultdict(list)
-    for record, prompt, answers, ranks in zip(records, *columns, strict=True):
+    for record, prompt, answers, ranks, label in zip(records, *columns, strict=True):
         pairs = {(prompt, answers[i], answers[j]) for i, j in _pairs(ranks) if answers[i] != answers[j]}
-        if (row := (prompt, *answers, *ranks)) in seen:
+        if label is not None:  # a good answer beats none, and none beats a bad one
+            pairs = {(prompt, answers[0], None) if label else (prompt, None, answers[0])}
+        if (row := (prompt, label, *answers, *ranks)) in seen:
             found["Duplicates"].append(record)
         if any((prompt, worse, better) in preferred for _, better, worse in pairs):
             found["Contradictory pairs"].append(record)
@@ -39,10 +42,12 @@ def repeats(dataset: Dataset) -> list[str]:
 
 
 def overlap(training: Dataset, held_out: Dataset) -> str:
-    leaked = np.isin(held_out.column("prompt_key").to_numpy(), training.column("prompt_key").to_numpy())
-    return _finding(
-        "Held-out rows whose prompt is also trained on", held_out, held_out.usable[leaked].tolist()
-    )
+    trained, held = (dataset.column("link_keys").combine_chunks() for dataset in (training, held_out))
+    leaked = held.value_parent_indices().to_numpy()[
+        np.isin(held.flatten().to_numpy(), trained.flatten().to_numpy())
+    ]
+    title = "Held-out rows whose media or text prompt is also trained on"
+    return _finding(title, held_out, held_out.usable[np.unique(leaked)].tolist())
 
 
 def length_bias(dataset: Dataset) -> str:
@@ -54,9 +59,9 @@ def length_bias(dataset: Dataset) -> str:
             for better, worse in _pairs(row_ranks):
                 wins += row_lengths[better] > row_lengths[worse]
                 losses += row_lengths[better] < row_lengths[worse]
-    if not wins + losses:
+    if not (pairs := wins + losses):
         return "No pair of answers differs in length."
-    return f"The longer answer wins {wins / (wins + losses):.0%} of the {wins + losses:,} pairs that differ in length."
+    return f"The longer answer wins {wins / pairs:.0%} of the {pairs:,} pairs that differ in length."
 
 
 def _pairs(ranks: list[int]) -> Iterator[tuple[int, int]]:

@@ -8,6 +8,9 @@ from typing import Any, Literal
 Message = dict[str, Any]
 Kind = Literal["image", "video"]
 KINDS: tuple[Kind, ...] = ("image", "video")
+# "strings" may already hold a template. A "transcript" (Human: ... Assistant: ...) is its own template, for
+# a model without one. "raw" is one text cut in two, which no template would fit.
+WrittenAs = Literal["messages", "strings", "transcript", "raw"]
 
 UNSCORED = -1
 
@@ -42,8 +45,7 @@ class Group:
     scores: list[float] | None = None
     label: bool | None = None  # of a lone answer: whether it is a good one
     tools: list[Any] | None = None
-    # "strings" may already hold a template; "raw" is one text cut in two, which no template would fit.
-    written_as: Literal["messages", "strings", "raw"] = "messages"
+    written_as: WrittenAs = "messages"
     layout: str = ""
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
 

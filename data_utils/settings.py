@@ -16,6 +16,10 @@ LayoutName = Literal[
 DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
+def is_data_file(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
+
+
 def is_hub_name(source: str) -> bool:
     """`owner/name`, unless it is, or looks like, something on disk."""
     like_a_file = source.lower().endswith((*DATA_SUFFIXES, ".gz", ".yaml", ".yml", ".txt"))

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from data_utils import audit
-from data_utils.dataset import Dataset, Sources
+from data_utils.dataset import Dataset
 from data_utils.groups import KINDS, UNSCORED, Group
+from data_utils.loading import Sources
 from data_utils.tokens.encoding import Encoder
 from data_utils.tokens.placeholders import as_string, placed_prompt
 from dpo.settings import CheckSettings

@@ -62,7 +62,7 @@ def read_run_config(folder: Path) -> dict[str, Any] | None:
 
 
 def earlier_run(settings: TrainSettings) -> Resolved | None:
-    """The record of a run with these settings, if the folder holds one. Refuses a folder with anything else."""
+    """The record of a run with these settings, if the folder holds one. Refuses any other run."""
     folder = settings.output_dir
     check_writable(folder, "--output_dir")
     stored = read_run_config(folder)

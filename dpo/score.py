@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
-from data_utils.dataset import Dataset, Sources
+from data_utils.dataset import Dataset
 from data_utils.errors import UserError
+from data_utils.loading import Sources
 from data_utils.settings import TokenSettings
 from data_utils.steps import Split, plan_step
 from dpo.backbone import inspect_model

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from data_utils.dataset import Sources
 from data_utils.errors import UserError
+from data_utils.loading import Sources
 
 FORMAT_VERSION = 1
 

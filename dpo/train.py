@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from accelerate import Accelerator, PartialState
 from accelerate.utils import set_seed
 
-from data_utils.dataset import Dataset, Sources
+from data_utils.dataset import Dataset
+from data_utils.loading import Sources
 from data_utils.steps import Split, StepSource, plan_step
 from dpo.backbone import Backbone, inspect_model
 from dpo.checkpoints import Checkpoints

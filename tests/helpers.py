@@ -16,7 +16,7 @@ from accelerate import PartialState
 from PIL import Image
 from safetensors.torch import load_file
 
-from data_utils.dataset import Sources
+from data_utils.loading import Sources
 from data_utils.settings import DataSettings, SelectionSettings
 from data_utils.tokens.encoding import Encoder
 from dpo.backbone import inspect_model
@@ -119,7 +119,7 @@ def noise_clip(path, frames, size=(32, 32), seed=0):
 
 
 def video_rows(folder, answers):
-    """`ranked_rows`, but with two videos of unequal length and size in place of the first picture and the text."""
+    """Like `ranked_rows`: a video, two pictures, a longer and wider video, and text alone."""
     first, second, third = ranked_rows(folder, answers, pictures=True)
     short, long = noise_clip(folder / "short.mp4", 5), noise_clip(folder / "long.mp4", 14, (48, 32))
     return [first | {"image": None, "video": short}, third, second | {"video": long}, second]

@@ -90,7 +90,6 @@ def test_smollm2_learns_politeness_in_4_bits(tmp_path):
         "lora_r": 16,
         "lora_alpha": 32,
         "max_steps": 24,
-        "warmup_steps": 0,
     }
     batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
     assert train(SMOLLM, data, eval_data_path=held_out, forward="shared", **recipe, **batch) == 0

@@ -35,7 +35,10 @@ def load_index(parts: list[Part], selection: Selection, examiner: Examiner) -> t
     )
     encoder = examiner.encoder and (examiner.encoder.identity(), version("transformers"))
     source = _digest([part.name for part in parts])
-    key = _digest([_code_version(), [part.identity() for part in parts], settings, selection, encoder])
+    # The working folder is one of the places where media is looked for.
+    key = _digest(
+        [_code_version(), Path.cwd(), [part.identity() for part in parts], settings, selection, encoder]
+    )
     path = cache_folder("index") / f"{source}-{key}.arrow"
     # Ranks, and runs that share a cache, wait for whichever came first.
     with FileLock(path.with_name(f"{source}.lock")):
@@ -117,7 +120,7 @@ def _still_true(table: pa.Table, examiner: Examiner) -> bool:
 
 @cache
 def _code_version() -> str:
-    """The index's version is that of the code that wrote it, so no change to that code can meet a stale one."""
+    """An index's version is that of the code that wrote it, so changed code never meets a stale one."""
     return _digest([path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))])
 
 

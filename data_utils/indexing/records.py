@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from data_utils.errors import RowError
-from data_utils.groups import UNSCORED, Group, Media, Origin
+from data_utils.groups import KINDS, UNSCORED, Group, Media, Origin
 from data_utils.media.paths import stamp, with_media_found
 from data_utils.media.pictures import picture_size
 from data_utils.media.video import read_clip
@@ -18,6 +18,7 @@ from data_utils.tokens.encoding import Encoder
 from data_utils.tokens.placeholders import as_parts, placed_prompt
 
 HASHED_BYTES = 2**20
+HASHED_JSON = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 SCHEMA = pa.schema(
     {
         "file": pa.string(),
@@ -38,8 +39,10 @@ SCHEMA = pa.schema(
         "answer_lengths": pa.list_(pa.int32()),
         "scored_tokens": pa.list_(pa.int32()),
         "ranks": pa.list_(pa.int16()),
+        "label": pa.bool_(),
         # Hashes, equal for equal content.
         "prompt_key": pa.int64(),
+        "link_keys": pa.list_(pa.int64()),  # of each picture and video, or else of the prompt's text
         "answer_keys": pa.list_(pa.int64()),
     }
 )
@@ -71,9 +74,7 @@ class Examiner:
     def examine(self, group: Group) -> Record:
         """Raises RowError for a bad row."""
         settings = self.reader.settings
-        answer_keys = [
-            key_of([[m["role"], m["content"], *_extras(m)] for m in a], group.label) for a in group.answers
-        ]
+        answer_keys = [key_of([[m["role"], m["content"], *_extras(m)] for m in a]) for a in group.answers]
         record: Record = {"kinds": 0, "answer_keys": answer_keys, "ranks": group.ranks, "notes": []}
         if group.media:
             group = with_media_found(group, settings)
@@ -81,9 +82,11 @@ class Examiner:
             record["stamps"] = [stamp(path) for path in record["paths"]]
             record["kinds"] = bool(group.media_of("image")) + 2 * bool(group.media_of("video"))
             record["notes"] += self._check_media(group)
-        record["prompt_key"] = key_of(
-            group.prompt, group.tools, [_content_key(media) for media in group.media]
-        )
+        elif any(f"<{kind}>" in str(message["content"]) for message in group.prompt for kind in KINDS):
+            record["notes"].append("have a placeholder but no media")
+        media_keys = [key_of(_content_key(media)) for media in group.media]
+        record["prompt_key"], record["label"] = key_of(group.prompt, group.tools, media_keys), group.label
+        record["link_keys"] = media_keys or [text_key(group)]
         if not all(answer[-1]["content"].strip() or answer[-1].get("tool_calls") for answer in group.answers):
             record["notes"].append("have an empty answer")
         lengths = self._token_lengths(group, self.encoder) if self.encoder else _character_lengths(group)
@@ -120,10 +123,17 @@ class Examiner:
 
 def key_of(*values: Any) -> int:
     try:
-        text = json.dumps(values, ensure_ascii=False, sort_keys=True, default=str).encode()
+        text = HASHED_JSON.encode(values).encode()
+    except TypeError:
+        raise RowError("it holds an object whose keys are not all strings.") from None
     except UnicodeEncodeError:
         raise RowError("its text holds half of a surrogate pair, such as a lone \\ud83d.") from None
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
+
+
+def text_key(group: Group) -> int:
+    """Equal for the same questions, whatever the system prompt."""
+    return key_of([message["content"] for message in group.prompt if message["role"] != "system"])
 
 
 def pack_group(group: Group) -> Record:

@@ -7,7 +7,7 @@ from typing import Any
 
 from data_utils.errors import RowError, UserError
 from data_utils.groups import Origin
-from data_utils.indexing.records import key_of
+from data_utils.indexing.records import text_key
 from data_utils.media.paths import places_of
 from data_utils.ordering import shuffled
 from data_utils.reading.reader import Reader
@@ -66,15 +66,11 @@ def _families(rows: Rows, reader: Reader) -> list[int]:
         parents.append(index)
         try:
             group = reader.read(origin, content)
-            names = [
-                hash(m.source)
-                if isinstance(m.source, bytes)
-                else hash(places_of(m, origin.file, reader.settings)[0])
+            sources = [
+                [m.source] if isinstance(m.source, bytes) else places_of(m, origin.file, reader.settings)
                 for m in group.media
             ]
-            keys = names or [
-                key_of([message["content"] for message in group.prompt if message["role"] != "system"])
-            ]
+            keys = [hash(source) for places in sources for source in places] or [text_key(group)]
         except RowError:
             continue  # indexing reports it
         for key in keys:

@@ -25,7 +25,7 @@ class DecoderProcess:
         self.requests = 0
 
     def ask(self, job: str, deadline: float, **request: Any) -> dict[str, Any]:
-        """The result of one of `decoders`' jobs. Frames come as "frames": uint8 [frames, height, width, 3]."""
+        """The result of one of `decoders`' jobs. Any "frames" are uint8 [frames, height, width, 3]."""
         process = self._running()
         assert process.stdin is not None
         assert process.stdout is not None

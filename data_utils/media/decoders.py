@@ -8,6 +8,8 @@ import os
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from data_utils import limits
 
 ONLY_THIS_FILE = {"protocol_whitelist": "file"}  # a playlist in a clip's place must not reach the network
 CUT_OFF_SECONDS = 0.5
+EXACT_SEEKING = ("mp4", "matroska")  # containers that index their key frames by presentation time
 
 
 def probe(path: str) -> dict[str, Any]:
@@ -26,7 +29,7 @@ def probe(path: str) -> dict[str, Any]:
         stream = _video_stream(container)
         if stream.width * stream.height > limits.PIXELS:
             raise ValueError(f"its frames have more than the limit of {limits.PIXELS:,} pixels")
-        stamps, seen, reached = [], 0, 0.0
+        stamps, seen, reached, key, open_gop = [], 0, 0.0, None, False
         first: Any = None
         for packet in container.demux():
             stamp = packet.dts if packet.pts is None else packet.pts
@@ -40,16 +43,25 @@ def probe(path: str) -> dict[str, Any]:
                 raise ValueError("it is cut off or damaged")
             if seen > limits.CLIP_FRAMES:
                 raise ValueError(f"it has more than the limit of {limits.CLIP_FRAMES:,} frames")
-            if packet.size and not packet.is_discard:
+            key = stamp if packet.is_keyframe else key
+            if packet.size and not packet.is_discard and key is not None:
                 stamps.append(stamp)
-        if first is None:
-            raise ValueError("it has no frame that can be decoded")
+                open_gop |= stamp is not None and stamp < key
+        if first is None or not stamps:
+            raise ValueError("it has no frame with a timestamp that can be decoded")
         _check_whole(container, stream, seen, reached)
         if None in stamps:
             raise ValueError("its frames have no timestamps; put the stream into a container such as MP4")
         times = sorted(float(stamp * stream.time_base) for stamp in stamps)
         size = (first.height, first.width) if first.rotation % 180 else (first.width, first.height)
-        return {"times": [time - times[0] for time in times], "start": times[0], "size": size}
+        # On other kinds of clip, decord seeks to the wrong frames or ignores the rotation, in silence.
+        suits_decord = "mp4" in container.format.name and stream.codec.name == "h264" and not open_gop
+        return {
+            "times": [time - times[0] for time in times],
+            "start": times[0],
+            "size": size,
+            "suits_decord": suits_decord and seen == len(stamps),
+        }
 
 
 def _check_whole(container: Any, stream: Any, packets: int, reached: float) -> None:
@@ -71,34 +83,47 @@ def with_decord(path: str, indices: list[int], size: list[int], frame_count: int
     return reader.get_batch(indices).asnumpy()
 
 
-def with_av(path: str, times: list[float], size: list[int], **_: Any) -> np.ndarray:
+def with_av(path: str, indices: list[int], times: list[float], size: list[int], **_: Any) -> np.ndarray:
     import av
 
-    frames = []
-    with av.open(path, container_options=ONLY_THIS_FILE) as container:
-        for frame in _frames_at(container, times):
-            width, height = size[::-1] if frame.rotation % 180 else size
-            pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA")
-            frames.append(np.rot90(pixels, frame.rotation // 90))  # PyAV only reports the rotation
-    return np.stack(frames)
+    for frames_of in (partial(_by_seeking, times=times), partial(_by_counting, indices=indices)):
+        with av.open(path, container_options=ONLY_THIS_FILE) as container:
+            frames = [_upright(frame, size) for frame in frames_of(container)]
+        if len(frames) == len(indices):
+            return np.stack(frames)
+    raise ValueError(f"its frame at {times[len(frames)]:.2f} seconds cannot be decoded")
 
 
-def _frames_at(container: Any, times: list[float]) -> Iterator[Any]:
-    """Decode onwards to each time, and seek instead where a key frame lies between."""
-    stream = _video_stream(container)
+def _by_seeking(container: Any, times: list[float]) -> Iterator[Any]:
+    """Decode onwards to each time, or seek where a key frame lies between. Stops at a wrong frame."""
+    if not any(name in container.format.name for name in EXACT_SEEKING):
+        return
+    stream, position = _video_stream(container), None
     keys = sorted(p.pts for p in container.demux(stream) if p.is_keyframe and p.pts is not None)
-    position = None
     for time in times:
         wanted = round(time / stream.time_base)
-        key = keys[max(0, bisect_right(keys, wanted) - 1)] if keys else 0
+        key = keys[max(0, bisect_right(keys, wanted) - 1)]
         if position is None or key > position:
             container.seek(key, stream=stream)
             decoded = container.decode(stream)
         frame = next((frame for frame in decoded if frame.pts is None or frame.pts >= wanted), None)
-        if frame is None:
-            raise ValueError(f"its frame at {time:.2f} seconds cannot be decoded")
+        if frame is None or frame.pts != wanted:
+            return
         position = wanted
         yield frame
+
+
+def _by_counting(container: Any, indices: list[int]) -> Iterator[Any]:
+    """Slow, but right in any container: decode from the start."""
+    frames = islice(container.decode(_video_stream(container)), indices[-1] + 1)
+    return (frame for index, frame in enumerate(frames) if index in indices)
+
+
+def _upright(frame: Any, size: list[int]) -> np.ndarray:
+    """PyAV only reports the rotation."""
+    width, height = size[::-1] if frame.rotation % 180 else size
+    pixels = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="AREA")
+    return np.rot90(pixels, frame.rotation // 90)
 
 
 def _video_stream(container: Any) -> Any:

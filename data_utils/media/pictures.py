@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from data_utils import limits
@@ -47,8 +48,10 @@ def load_picture(media: Media) -> Image.Image:
     """Upright RGB, with transparent parts on white."""
     with _opened(media) as stored:
         picture = ImageOps.exif_transpose(stored)
-        if picture.mode.startswith("I"):  # 16 bits, which convert() would clip at 255 instead of scaling
-            picture = picture.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+        if picture.mode[0] in "IF":  # grey in more than 8 bits, which convert() would clip and not scale
+            values = np.asarray(picture, dtype=np.float32)
+            peak = 65535 if "16" in picture.mode or values.max() > 255 else 1 if values.max() <= 1 else 255
+            picture = Image.fromarray((values * (255 / peak)).round().clip(0, 255).astype(np.uint8))
         if picture.has_transparency_data:
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))

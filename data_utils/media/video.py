@@ -60,7 +60,7 @@ def _read_file(path: str, settings: MediaSettings, decode: bool) -> Clip:
     if not decode:
         return clip
     request = {"path": path, "size": clip.size, "indices": indices, "frame_count": len(header["times"])}
-    for decoder in DECODERS:
+    for decoder in DECODERS if header["suits_decord"] else ["av"]:
         try:
             times = [header["start"] + time for time in clip.times]
             frames = DECODER.ask(decoder, settings.video_timeout, times=times, **request)["frames"]

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from data_utils.errors import UserError
+from data_utils.settings import is_data_file
 
 SAVED_TO_DISK = ("dataset_dict.json", "state.json")
 
@@ -13,20 +14,25 @@ def is_dataset_folder(path: Path) -> bool:
     return _is_saved(path) or (card.is_file() and b"\nconfigs:" in card.read_bytes())
 
 
-def load_split(source: str, config: str | None, split: str | None) -> tuple[str, Any]:
-    """The split's name for messages, and the `datasets.Dataset`."""
+def load_split(source: str, config: str | None, split: str | None) -> list[tuple[str, Any]]:
+    """A name with its `datasets.Dataset`, or the split's text files, each with None."""
     import datasets
 
     try:
         if not _is_saved(Path(source)):
-            split = choose_split(source, datasets.get_dataset_split_names(source, config), split)
-            return f"{source}[{split}]", datasets.load_dataset(source, config, split=split)
+            builder = datasets.load_dataset_builder(source, config)
+            split = choose_split(source, list(map(str, builder.config.data_files)), split)
+            files = list(builder.config.data_files[split])
+            if builder.name in ("json", "csv") and all(map(is_data_file, files)):
+                # `datasets` would guess their types, and turn 007 into 7.
+                return [(str(file), None) for file in datasets.DownloadManager().download(files)]
+            return [(f"{source}[{split}]", datasets.load_dataset(source, config, split=split))]
         if config:
             raise UserError(f"--dataset_config {config}: {source} was saved to disk, and has no configs.")
         saved = datasets.load_from_disk(source)
         splits = saved if isinstance(saved, datasets.DatasetDict) else {str(saved.split or "train"): saved}
         split = choose_split(source, list(splits), split)
-        return f"{source}[{split}]", splits[split]
+        return [(f"{source}[{split}]", splits[split])]
     except UserError:
         raise
     except Exception as error:  # datasets, the hub client and Arrow each have their own

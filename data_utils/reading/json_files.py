@@ -21,7 +21,6 @@ INDENTED_OBJECT = re.compile(r"\s*\{[ \t]*[\r\n]")
 WRAPPER_END = re.compile(r'\s*(,\s*"[^"]*"\s*:\s*("[^"]*"|[\w.+-]+)\s*)*\}\s*')
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 TOO_DEEP = f"it is nested deeper than the limit of {limits.NESTING} levels."
-REPEATED = "\0repeated"  # marks an object that gives one key two values, of which JSON would drop one
 
 
 class WrittenFloat(float):
@@ -41,7 +40,7 @@ class WrittenFloat(float):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs) and (twice := next((name for name, value in pairs if row[name] != value), None)):
-        row[REPEATED] = twice
+        raise ValueError(f"it gives '{twice}' twice, with different values")  # of which JSON would drop one
     return row
 
 
@@ -49,7 +48,7 @@ DECODER = json.JSONDecoder(parse_float=WrittenFloat, object_pairs_hook=_object, 
 
 
 def read_json(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each row with its line. A row that cannot be parsed comes as a RowError, where later ones can be found."""
+    """Each row with its line. A broken row comes as a RowError, if later ones can still be found."""
     with open_text(path) as file:
         head = file.read(BLOCK)
         file.seek(0)
@@ -112,8 +111,6 @@ def _check_end(path: Path, rest: str, wrapped: bool, line: int) -> None:
 
 
 def _within_limits(value: Any, text: str) -> Any:
-    if isinstance(value, dict) and REPEATED in value:
-        return RowError(f"it gives '{value[REPEATED]}' twice, with different values.")
     if text.count("[") + text.count("{") <= limits.NESTING:
         return value
     level = [value]

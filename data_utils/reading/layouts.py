@@ -2,22 +2,30 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from os.path import commonprefix
+from dataclasses import replace
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 from data_utils.errors import RowError
 from data_utils.groups import Message
 from data_utils.reading.messages import as_text, is_plain_text, read_messages, read_transcript
+from data_utils.reading.prompts import (
+    ANSWER,
+    CHAT,
+    PROMPT,
+    Reading,
+    after_prompt,
+    assistant_turns,
+    lone_answer,
+    split_chats,
+    split_texts,
+)
 from data_utils.reading.rows import Row, unpacked
 
 CHOSEN = ("chosen", "response_chosen", "chosen_response", "chosen_messages")
 REJECTED = ("rejected", "response_rejected", "rejected_response", "rejected_messages")
-PROMPT = ("prompt", "question", "query", "instruction", "input", "conversations", "conversation", "messages")
-CHAT = ("messages", "conversations", "conversation")
-ANSWER = ("completion", "response", "output", "answer")
 LABEL = ("label", "kto_tag")
+SCORES, SCORE = ("scores", "rewards", "ratings"), ("score", "reward", "rating")
 TRUTH = {
     "true": True,
     "1": True,
@@ -30,19 +38,14 @@ TRUTH = {
 }
 
 
-@dataclass(frozen=True)
-class Reading:
-    prompt: list[Message]
-    answers: list[list[Message]]
-    written_as: Literal["messages", "strings", "raw"] = "messages"
-    scores: list[float] | None = None  # in the answers' order, which need not be best first
-    label: bool | None = None
-
-
 def pair(row: Row) -> Reading:
     """A prompt with `chosen` and `rejected`: TRL, Orca, Alpaca, ShareGPT, RLAIF-V, LLaVA-Hound, LMFlow."""
     sides = [row.need(*CHOSEN), row.need(*REJECTED)]
-    return _after_prompt(row, sides)
+    # An answer that is a whole chat in JSON, and does not repeat the prompt, is text that was asked for.
+    as_asked = [
+        {"role": "assistant", "content": s} if isinstance(s, str) and _is_whole_chat(s) else s for s in sides
+    ]
+    return after_prompt(row, as_asked)
 
 
 def implicit(row: Row) -> Reading:
@@ -56,11 +59,11 @@ def implicit(row: Row) -> Reading:
         sides = [side["messages"] for side in sides]
     if all(map(is_plain_text, sides)):
         texts = [str(as_text(side)) for side in sides]
-        transcripts = [read_transcript(text) for text in texts]
-        if not all(transcripts):
-            return _split_texts(texts, row)
-        sides = transcripts
-    reading = _split_chats(
+        chosen, rejected = map(read_transcript, texts)
+        if chosen and rejected:
+            return replace(split_chats(chosen, rejected), written_as="transcript")
+        return split_texts(texts, row)
+    reading = split_chats(
         read_messages(sides[0], "chosen", "user"), read_messages(sides[1], "rejected", "user")
     )
     # A string beside whole chats only repeats their question. Messages that they lack come before them.
@@ -84,8 +87,8 @@ def amp(row: Row) -> Reading:
     if len(chats) < 2 or any(n.removeprefix("output_").isdigit() and v for n, v in row.values.items()):
         raise RowError(f"no '{name}'. Ranked answers run from output_1 upwards, at least two, with no gap.")
     if all(chat[0]["role"] == "assistant" for chat in chats):
-        return _after_prompt(row, chats)
-    start = _assistant_turns(chats[0])[0]
+        return after_prompt(row, chats, _preference(row, len(chats)))
+    start = assistant_turns(chats[0])[0]
     if any(chat[:start] != chats[0][:start] for chat in chats):
         raise RowError("output_1, output_2, ... must be conversations that answer the same first question.")
     return Reading(chats[0][:start], [chat[start:] for chat in chats])
@@ -96,7 +99,7 @@ def openai(row: Row) -> Reading:
     if isinstance(request := unpacked(row.peek("input")), dict):
         row.set("tools", request.get("tools"), "input.tools")
         row.values["input"] = request.get("messages")
-    return _after_prompt(row, [row.need("preferred_output"), row.need("non_preferred_output")])
+    return after_prompt(row, [row.need("preferred_output"), row.need("non_preferred_output")])
 
 
 def ms_swift(row: Row) -> Reading:
@@ -107,10 +110,10 @@ def ms_swift(row: Row) -> Reading:
                 f"its two sides differ in their {name}. All answers must share the prompt's {name}."
             )
     if not row.has(*CHAT):
-        return _after_prompt(row, [row.need(*ANSWER), row.need("rejected_response")])
+        return after_prompt(row, [row.need(*ANSWER), row.need("rejected_response")])
     chat = read_messages(row.take(*CHAT), "messages", "user")
     if row.has("rejected_messages"):
-        return _split_chats(chat, read_messages(row.take("rejected_messages"), "rejected_messages", "user"))
+        return split_chats(chat, read_messages(row.take("rejected_messages"), "rejected_messages", "user"))
     start = 1 + max((index for index, message in enumerate(chat) if message["role"] == "user"), default=-1)
     rejected = read_messages(row.need("rejected_response"), "rejected_response", "assistant")
     return Reading(chat[:start], [chat[start:], rejected])
@@ -118,7 +121,9 @@ def ms_swift(row: Row) -> Reading:
 
 def rlhf_v(row: Row) -> Reading:
     """`text` holds `question`, `chosen` and `rejected`, as JSON."""
-    for name, value in unpacked(row.take("text")).items():
+    if not isinstance(fields := unpacked(row.need("text")), dict):
+        raise RowError("'text' must be a JSON object.")
+    for name, value in fields.items():
         row.set(name, value, f"text.{name}")
     return pair(row)
 
@@ -126,29 +131,39 @@ def rlhf_v(row: Row) -> Reading:
 def rated(row: Row) -> Reading:
     """`completions` with ratings by aspect, whose mean is the score: raw UltraFeedback, VLFeedback."""
     completions = _records(row.need("completions"), "completions")
-    return _after_prompt(
-        row, [item.get("response") for item in completions], [_rating(c) for c in completions]
-    )
+    # overall_score has another scale, so it counts only where there is nothing else.
+    by_aspect = any(item.get("annotations") or "fine-grained_score" in item for item in completions)
+    scores = [_rating(item) if by_aspect else _number(item.get("overall_score")) for item in completions]
+    return after_prompt(row, [item.get("response") for item in completions], scores)
 
 
 def ranked_list(row: Row) -> Reading:
     """`responses`, best first or with `scores`; a list in `output`; LMFlow's list of `text` and `score`."""
     answers, scores = (
         unpacked(row.need("responses", "output", "completions", "answers")),
-        row.take("scores", "rewards"),
+        row.take(*SCORES, *SCORE),
     )
     if not isinstance(answers, list) or not answers:
         raise RowError(f"its answers must be a list, not {answers!r:.40}.")
-    if all(isinstance(answer, dict) and "score" in answer for answer in answers):
-        scores = [answer["score"] for answer in answers]
+    if all(isinstance(answer, dict) and answer.keys() & SCORE for answer in answers):
+        scores = [next(answer[name] for name in SCORE if name in answer) for answer in answers]
         answers = [answer.get("text", answer.get("response", answer.get("content"))) for answer in answers]
     if scores is None or scores == "":
-        return _after_prompt(row, answers)
+        for name, value in row.others().items():
+            numbers = isinstance(value := unpacked(value), list) and all(
+                isinstance(n, int | float) for n in value
+            )
+            if numbers and len(value) == len(answers) and not row.layout_given:
+                raise RowError(
+                    f"'{name}' may order its answers. Choose with --columns scores={name}, "
+                    "or with --layout list if they are best first."
+                )
+        return after_prompt(row, answers)
     if not isinstance(scores := unpacked(scores), list) or len(scores) != len(answers):
         raise RowError(
             f"it has {len(answers)} answers, so 'scores' must be a list of {len(answers)} numbers."
         )
-    return _after_prompt(row, answers, [_number(score) for score in scores])
+    return after_prompt(row, answers, [_number(score) for score in scores])
 
 
 def unpaired(row: Row) -> Reading:
@@ -156,13 +171,13 @@ def unpaired(row: Row) -> Reading:
     written = row.need(*LABEL)
     if (label := TRUTH.get(str(as_text(written)).strip().lower())) is None:
         raise RowError(f"its label must be true or false, not {written!r:.40}.")
-    reading = _lone_answer(row, turn=-1)
+    reading = lone_answer(row, turn=-1)
     return Reading(reading.prompt, reading.answers, reading.written_as, label=label)
 
 
 def sft(row: Row) -> Reading:
     """One answer, or one chat whose assistant turns all count."""
-    return _lone_answer(row, turn=0)
+    return lone_answer(row, turn=0)
 
 
 def _is_whole_chat(side: Any) -> bool:
@@ -173,13 +188,20 @@ def _is_whole_chat(side: Any) -> bool:
 
 
 def _is_implicit(row: Row) -> bool:
-    return row.has(*CHOSEN) and (not row.has(*PROMPT) or _is_whole_chat(row.peek(*CHOSEN)))
+    chosen, prompt = row.peek(*CHOSEN), row.peek(*PROMPT)
+    if chosen is None or prompt is None:
+        return chosen is not None
+    if not isinstance(chosen, str) or not is_plain_text(prompt):
+        return _is_whole_chat(chosen)
+    # Text is a whole chat only if it repeats the prompt.
+    chat = read_messages(chosen, "chosen", "user") if _is_whole_chat(chosen) else read_transcript(chosen)
+    return any(str(message["content"]).strip() == str(prompt).strip() for message in chat or ())
 
 
 def _is_rated(row: Row) -> bool:
     completions = unpacked(row.peek("completions"))
     first = completions[0] if isinstance(completions, list) and completions else completions
-    return isinstance(first, dict) and "response" in first and "score" not in first
+    return isinstance(first, dict) and "response" in first and not first.keys() & SCORE
 
 
 def _is_list(row: Row) -> bool:
@@ -210,76 +232,14 @@ SINGLE: dict[str, tuple[Callable[[Row], bool], Callable[[Row], Reading]]] = {
 }
 
 
-def _after_prompt(row: Row, answers: list[Any], scores: list[float] | None = None) -> Reading:
-    """The row's prompt, from whichever column holds it, with these answers."""
-    if row.has("instruction") and "prompt" not in row.chosen_by_user and is_plain_text(row.peek("input")):
-        pieces = [as_text(row.take("instruction")), as_text(row.take("input"))]
-        if pieces[0] is None:
-            raise RowError("'instruction' must be a string.")
-        row.values["instruction"] = "\n\n".join(piece for piece in pieces if piece)
-    names = [name for name in PROMPT if row.values.get(name) not in (None, "", [])]
-    names = (
-        [name for name in names if name in row.chosen_by_user] or [n for n in names if n not in CHAT] or names
-    )
-    if any(row.values[name] != row.values[names[0]] for name in names):
-        choices = " or ".join(f"--columns prompt={name}" for name in names)
-        raise RowError(f"more than one column could be the prompt. Choose with {choices}.")
-    prompt = row.need(*(names or PROMPT))
-    return Reading(
-        read_messages(prompt, "prompt", "user"),
-        [
-            read_messages(answer, ("chosen", "rejected")[k] if len(answers) == 2 else "answers", "assistant")
-            for k, answer in enumerate(answers)
-        ],
-        "strings" if is_plain_text(prompt) and all(map(is_plain_text, answers)) else "messages",
-        scores,
-    )
-
-
-def _lone_answer(row: Row, turn: int) -> Reading:
-    if row.has(*CHAT):
-        chat = read_messages(row.peek(*CHAT), "messages", "user")
-        if chat[-1]["role"] == "assistant" or not row.has(*ANSWER):
-            row.take(*CHAT)
-            start = _assistant_turns(chat)[turn]
-            return Reading(chat[:start], [chat[start:]])
-    return _after_prompt(row, [row.need(*ANSWER)])
-
-
-def _split_chats(chosen: list[Message], rejected: list[Message]) -> Reading:
-    """The prompt is whole turns: up to the last assistant turn that both sides reach alike."""
-    shared = 0
-    for index, (left, right) in enumerate(zip(chosen, rejected, strict=False)):
-        if left["role"] == right["role"] == "assistant":
-            shared = index
-        if (left["role"], left["content"], left.get("tool_calls")) != (
-            right["role"],
-            right["content"],
-            right.get("tool_calls"),
-        ):
-            break
-    if not shared:
-        raise RowError("'chosen' and 'rejected' must share a prompt, up to an assistant turn.")
-    return Reading(chosen[:shared], [chosen[shared:], rejected[shared:]])
-
-
-def _split_texts(texts: list[str], row: Row) -> Reading:
-    """The prompt is the whole words that both start with. Each answer keeps at least one."""
-    common = commonprefix(texts)[: min(len(text.rstrip()) for text in texts)]
-    spaced = any(character.isspace() for character in texts[0].strip())
-    # Chinese and Japanese have no spaces, so there any character is a boundary.
-    end = max(common.rfind(" "), common.rfind("\n")) if spaced else min(len(common), min(map(len, texts)) - 1)
-    if end <= 0 or (not spaced and common.isascii()):
-        row.need("prompt")
-    answers = [[{"role": "assistant", "content": text[end:]}] for text in texts]
-    return Reading([{"role": "user", "content": common[:end]}], answers, "raw")
-
-
-def _assistant_turns(chat: list[Message]) -> list[int]:
-    turns = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-    if not turns:
-        raise RowError("its conversation has no assistant turn.")
-    return turns
+def _preference(row: Row, answers: int) -> list[float] | None:
+    """Bare answers in output_1 and output_2 are not AMP's, and not in order: AlpacaFarm names the better."""
+    if row.layout_given and not row.has("preference"):
+        return None
+    better = as_text(row.take("preference"))
+    if answers != 2 or better not in ("0", "1", "2"):
+        raise RowError("it needs a 'preference' of 1 or 2, or --layout amp if output_1 is always the best.")
+    return [float(better == "1"), float(better == "2")]
 
 
 def _picture_first(message: Message) -> Message:
@@ -307,11 +267,7 @@ def _rating(completion: dict[str, Any]) -> float:
         else []
     )
     numbers = [float(rating) for rating in ratings if rating.replace(".", "", 1).isdecimal()]  # some are N/A
-    return (
-        fmean(numbers)
-        if numbers
-        else _number(completion.get("fine-grained_score", completion.get("overall_score")))
-    )
+    return fmean(numbers) if numbers else _number(completion.get("fine-grained_score"))
 
 
 def _number(value: Any) -> float:

@@ -15,7 +15,7 @@ ROLES = {
     **dict.fromkeys(["function_call", "tool_call"], "tool_call"),
 }
 SPELLINGS = {"role": "role", "from": "role", "content": "content", "value": "content"}
-MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+ROLE_IN_TEXT = re.compile(rf"""["'](role|from)["']:\s*["']({"|".join(ROLES)})["']""")
 TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):(?: |$|(?=\n))")
 
 
@@ -27,7 +27,10 @@ def as_text(value: Any) -> str | None:
 
 
 def is_plain_text(value: Any) -> bool:
-    return (text := as_text(value)) is not None and not MESSAGES_AS_TEXT.match(text)
+    """False for messages, also where a table holds them as text."""
+    return (text := as_text(value)) is not None and not (
+        text[:1] == "[" and text[1:].lstrip()[:1] == "{" and ROLE_IN_TEXT.search(text)
+    )
 
 
 def read_messages(value: Any, column: str, role: str) -> list[Message]:
@@ -38,6 +41,8 @@ def read_messages(value: Any, column: str, role: str) -> list[Message]:
     items = [value] if isinstance(value, dict) else value
     if not isinstance(items, list) or not items:
         raise RowError(f"'{column}' must be a string or a list of messages, not {value!r:.40}.")
+    if all(isinstance(item, dict) and item.keys() == {"human", "assistant"} for item in items):  # ms-swift's
+        items = [{"role": name, "content": item[name]} for item in items for name in ("human", "assistant")]
     messages: list[Message] = []
     for message in (_read_message(item, column) for item in items):
         if message["role"] != "tool_call":
@@ -85,7 +90,7 @@ def _read_message(item: Any, column: str) -> Message:
     message["role"], message["content"] = role, content if role == "tool_call" else as_text(content)
     if message["content"] is None:
         message |= _read_parts(content, column)
-    return message
+    return {"role": role, "content": None} | message
 
 
 def _read_parts(content: Any, column: str) -> Message:

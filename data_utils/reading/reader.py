@@ -5,7 +5,7 @@ from typing import Any
 from data_utils import limits
 from data_utils.errors import RowError, UserError
 from data_utils.groups import Group, Message, Origin
-from data_utils.reading import layouts
+from data_utils.reading import layouts, prompts
 from data_utils.reading.messages import read_messages
 from data_utils.reading.row_media import COLUMNS, read_media
 from data_utils.reading.rows import Row, column_name, unpacked
@@ -13,7 +13,7 @@ from data_utils.settings import DataSettings
 
 SYSTEM = ("system", "system_prompt")
 KNOWN_COLUMNS = {
-    *(*layouts.PROMPT, *layouts.CHOSEN, *layouts.REJECTED, *layouts.ANSWER, *layouts.LABEL, *SYSTEM),
+    *(*prompts.PROMPT, *layouts.CHOSEN, *layouts.REJECTED, *prompts.ANSWER, *layouts.LABEL, *SYSTEM),
     *("preferred_output", "non_preferred_output", "responses", "completions", "scores", "history", "tools"),
     *(*COLUMNS["image"], *COLUMNS["video"], *(f"output_{level}" for level in range(1, 21))),
 }
@@ -34,7 +34,7 @@ class Reader:
     def read(self, origin: Origin, content: Any) -> Group:
         if isinstance(content, RowError):
             raise content
-        row = Row(content, self.renames)
+        row = Row(content, self.renames, layout_given=bool(self.settings.layout))
         for ours, theirs in self.renames.items():
             if ours not in (
                 *SYSTEM,
@@ -48,8 +48,10 @@ class Reader:
             raise RowError("it has audio, which is not supported. Remove that column to train without it.")
         layout = self.settings.layout or _recognise(row)
         reading = READERS[layout][1](row)
+        if reading.written_as == "raw":
+            layout += " text"
         history = _history(row.take("history"))
-        prompt, media = read_media(row, self._system(row, reading.prompt, history))
+        prompt, media = read_media(row, self._whole_prompt(row, reading.prompt, history))
         order = self._best_first(reading)
         group = Group(
             origin,
@@ -66,8 +68,8 @@ class Reader:
         _check(group)
         return group
 
-    def _system(self, row: Row, prompt: list[Message], history: list[Message]) -> list[Message]:
-        """The whole prompt: the row's own system prompt or else --system_prompt, the history, and the rest."""
+    def _whole_prompt(self, row: Row, prompt: list[Message], history: list[Message]) -> list[Message]:
+        """The row's own system prompt or else --system_prompt, then the history, then the rest."""
         column = row.take(*SYSTEM)
         given = read_messages(column, "system", "system") if column else []
         if prompt and prompt[0]["role"] == "system":
@@ -80,7 +82,7 @@ class Reader:
             given = [{"role": "system", "content": self.settings.system_prompt}]
         return given + history + prompt
 
-    def _best_first(self, reading: layouts.Reading) -> list[int]:
+    def _best_first(self, reading: prompts.Reading) -> list[int]:
         order, levels, scores = list(range(len(reading.answers))), self.settings.num_levels, reading.scores
         if levels and len(order) < levels:
             raise RowError(f"it has {len(order)} answers, fewer than --num_levels {levels}.")

@@ -22,6 +22,7 @@ COLUMNS: dict[Kind, tuple[str, ...]] = {
     ),
     "video": ("video", "videos", "video_path", "video_paths", "video_url"),
 }
+LIST_OF_FRAMES = "a video must be a clip or a folder of frames. Name the folder, not its frames."
 # A data URI, or what JPEG, PNG, GIF, WebP, BMP, TIFF, MP4 and WebM files start with in base64.
 BASE64 = re.compile(
     r"data:[^,]*;base64,|(?=(/9j/|iVBORw0|R0lGOD|UklGR|Qk|SUkq|TU0A|AAAA|GkXf)[A-Za-z0-9+/\s]{40,}=*\s*$)"
@@ -36,14 +37,25 @@ def read_media(row: Row, prompt: list[Message]) -> tuple[list[Message], list[Med
     media = []
     for kind in KINDS:
         inline = [_source(part["source"]) for part in parts if part["type"] == kind and "source" in part]
+        mains = sum(bool(row.peek(name)) for name in COLUMNS[kind][:2])  # these two beat the other columns
         given = [sources for name in COLUMNS[kind] if row.has(name) and (sources := _sources(row.take(name)))]
         given += [inline] if inline else []
         # Embedded media beats a path, which in published sets points into the author's own machine.
         given = [
             sources for sources in given if any(isinstance(source, bytes) for source in sources)
         ] or given
-        if any(sources != given[0] for sources in given):
+        if any(sources != given[0] for sources in given[: None if inline else mains]):
             raise RowError(f"its columns name different {kind}s. Keep one of them.")
+        if (
+            kind == "video"
+            and given
+            and any(
+                str(name).lower().endswith((".jpg", ".jpeg", ".png"))
+                for name in given[0]
+                if isinstance(name, str)
+            )
+        ):
+            raise RowError(LIST_OF_FRAMES)
         media += [Media(kind, source) for source in (given[0] if given else ())]
     if url := next((item for item in media if isinstance(item.source, str) and "://" in item.source), None):
         raise RowError(f"{url!s:.80} is a URL. Download it, and give its path.")
@@ -61,6 +73,8 @@ def _sources(value: Any) -> list[str | bytes]:
 
 
 def _source(value: Any) -> str | bytes:
+    if isinstance(value, list):
+        raise RowError(LIST_OF_FRAMES)
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):

@@ -1,9 +1,12 @@
 """A row whose columns answer to plain names, however the file spelled them."""
 
 import ast
+import io
 import json
 import re
+import tokenize
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from data_utils.errors import RowError
@@ -19,7 +22,7 @@ def column_name(written: str) -> str:
 class Row:
     """Layouts take what they use, which leaves the row's other columns. Null counts as absent."""
 
-    def __init__(self, content: Any, renames: dict[str, str]) -> None:
+    def __init__(self, content: Any, renames: dict[str, str], layout_given: bool = False) -> None:
         if not isinstance(content, dict):
             raise RowError(f"a row must be a JSON object, not {content!r:.40}.")
         self.values: dict[str, Any] = {}
@@ -28,7 +31,7 @@ class Row:
         self.clashes: set[str] = set()
         for written, value in content.items():
             self.set(column_name(written), value, written)
-        self.names = list(content)
+        self.names, self.layout_given = list(content), layout_given
         self.chosen_by_user = set(renames)
         moved = {
             ours: (self.values.get(theirs), self.spelling.get(theirs, theirs))
@@ -79,9 +82,18 @@ class Row:
 def unpacked(value: Any) -> Any:
     """A list or object that a table holds as text: JSON, or as pandas writes it. Anything else as it is."""
     if isinstance(value, str) and value[:1] in ("[", "{"):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             try:
                 return parse(value)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
                 continue
     return value
+
+
+def _python_literal(text: str) -> Any:
+    kinds = (
+        token.type for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()
+    )
+    if (tokenize.STRING, tokenize.STRING) in pairwise(kinds):
+        raise ValueError("NumPy writes ['a' 'b'], which Python would read as ['ab']")
+    return ast.literal_eval(text)

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import logging
 import math
 import re
 import zlib
@@ -22,9 +23,15 @@ from data_utils.reading.json_files import read_json
 from data_utils.reading.rows import column_name
 from data_utils.reading.tables import ROWS_AT_ONCE, read_arrow, read_csv, read_parquet
 from data_utils.reading.text import BLOCK, open_bytes, open_text
-from data_utils.settings import DATA_SUFFIXES, is_hub_name
+from data_utils.settings import DATA_SUFFIXES, is_data_file, is_hub_name
 
-SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+log = logging.getLogger("lora_dpo")
+
+# As the hub names its shards, or else as people name files.
+SHARD = re.compile(r"([^/\\]+)-[0-9]{5}-of-[0-9]{5}")
+SPLIT_IN_NAME = re.compile(
+    r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?:ing|uation)?(?:set|data)?(?![a-z])"
+)
 STRATEGY = re.compile(r"all|(first|end|random):([0-9]+)(%?)")
 NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "bad_rows.jsonl")
 
@@ -84,8 +91,7 @@ def find_parts(source: str, config: str | None, split: str | None) -> list[Part]
     if "://" in source:
         raise UserError(f"{source} is a URL. Download the file, or name a hub data set as owner/name.")
     if is_hub_name(source) or hub.is_dataset_folder(path):
-        name, dataset = hub.load_split(source, config, split)
-        return [Part(name, dataset=dataset)]
+        return [Part(name, dataset=dataset) for name, dataset in hub.load_split(source, config, split)]
     if config:
         raise UserError(f"--dataset_config {config}: {source} is not a Hugging Face data set with configs.")
     if path.is_dir():
@@ -130,24 +136,34 @@ def _matching(pattern: str) -> list[Path]:
 
 def _files_in(folder: Path, split: str | None) -> list[Path]:
     """Its data files, or failing that its subfolders'. Names that tell of splits are never mixed."""
-    for pattern in ("*", "*/*"):
-        files = natural_order(
-            path
-            for path in folder.glob(pattern)
-            if path.name.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
-            and path.name not in NOT_ROWS
-            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-            and path.is_file()
-        )
-        if files:
-            break
-    else:
+    own, deeper = (_data_files(folder, pattern) for pattern in ("*", "*/*"))
+    if not own and not deeper:
         raise UserError(f"{folder} holds no {', '.join(DATA_SUFFIXES)} file.")
     splits: dict[str, list[Path]] = {}
-    for path in files:
-        match = SPLIT_IN_NAME.search(str(path.relative_to(folder)).lower())
-        splits.setdefault(match[1] if match else "train", []).append(path)
-    return splits[hub.choose_split(str(folder), list(splits), split)]
+    for path in own or deeper:
+        name = str(path.relative_to(folder)).lower()
+        word, shard = SPLIT_IN_NAME.search(name), SHARD.search(name)
+        splits.setdefault(
+            shard[1] if shard and SPLIT_IN_NAME.search(shard[1]) else word[1] if word else "train", []
+        ).append(path)
+    files = splits[hub.choose_split(str(folder), list(splits), split)]
+    if left := [str(path.relative_to(folder)) for path in own + deeper if path not in files]:
+        log.warning(
+            f"{len(left)} file(s) in {folder} are not part of this split: {', '.join(left[:5])}. "
+            "A glob takes any."
+        )
+    return files
+
+
+def _data_files(folder: Path, pattern: str) -> list[Path]:
+    return natural_order(
+        path
+        for path in folder.glob(pattern)
+        if is_data_file(path.name)
+        and path.name not in NOT_ROWS
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and path.is_file()
+    )
 
 
 def _mixture(path: Path) -> list[Part]:
@@ -156,7 +172,7 @@ def _mixture(path: Path) -> list[Part]:
     try:
         with open_text(path) as file:
             content = yaml.safe_load(file)
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     entries = _with_plain_keys(content).get("datasets")
     if not entries or not isinstance(entries, list):

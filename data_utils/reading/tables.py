@@ -25,12 +25,18 @@ def read_csv(path: Path, known: Collection[str]) -> Iterator[tuple[int, Any]]:
     """Each row with its line. Every cell stays the text that it is: 007, NA and 1.50 too."""
     csv.field_size_limit(limits.ROW_CHARACTERS)
     with open_text(path) as file:
-        delimiter, titles = _find_header(file.read(BLOCK), known)
+        delimiter, titles, spaced = _find_header(file.read(BLOCK), known)
         quoting: Any = (
             csv.QUOTE_NONE if delimiter == "\t" and not _is_quoted_tsv(file, path) else csv.QUOTE_MINIMAL
         )
         file.seek(0)
-        reader = csv.reader(bounded_lines(file, path), delimiter=delimiter, quoting=quoting, strict=True)
+        reader = csv.reader(
+            bounded_lines(file, path),
+            delimiter=delimiter,
+            quoting=quoting,
+            skipinitialspace=spaced,
+            strict=True,
+        )
         line = 1
         try:
             header = next(islice(reader, titles, None), [])
@@ -60,17 +66,21 @@ def _is_quoted_tsv(file: IO[str], path: Path) -> bool:
     return True
 
 
-def _find_header(head: str, known: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and how many rows stand above the one with the most column names that we know."""
+def _find_header(head: str, known: Collection[str]) -> tuple[str, int, bool]:
+    """The header is the row with the most column names that we know.
+
+    Returns its delimiter, how many rows stand above it, and whether a space follows each delimiter.
+    """
     candidates = []
     for delimiter in DELIMITERS:
         for index, cells in enumerate(
             islice(csv.reader(io.StringIO(head, newline=""), delimiter=delimiter), TITLE_ROWS)
         ):
             names = len({column_name(cell) for cell in cells}.intersection(known)) if len(cells) > 1 else 0
-            candidates.append((names, -index, len(cells), delimiter))
-    _, index, _, delimiter = max(candidates, default=(0, 0, 0, ","))
-    return delimiter, -index
+            spaced = all(cell.startswith(" ") for cell in cells[1:])
+            candidates.append((names, -index, len(cells), delimiter, spaced))
+    _, index, _, delimiter, spaced = max(candidates, default=(0, 0, 0, ",", False))
+    return delimiter, -index, spaced
 
 
 def _as_row(header: list[str], cells: list[str]) -> dict[str, Any] | RowError:

@@ -33,26 +33,35 @@ class Chat:
         )
         self._marker = re.compile(rf"\s*(?:{self.special})")
         self.end_marker, self.asked, self.opening, self.gap = self.eos, "", "", ""
+        self.frame = ("", "", "")
         self._check_variables()
         if self.owner is not None:
             self._try_out()
 
     def apply(self, messages: list[Message], tools: list[Any] | None = None, ask: bool = False) -> str:
         """`ask` adds the generation prompt."""
+        return self.apply_all([messages], tools, ask)[0]
+
+    def apply_all(
+        self, chats: list[list[Message]], tools: list[Any] | None = None, ask: bool = False
+    ) -> list[str]:
         if self.owner is None:
             raise RowError(
                 "messages need a chat template, but the model has none or --template is none. "
                 "Give the prompt and answers as strings, or use an instruction-tuned model."
             )
-        if self.multimodal and self.owner is self.processor:
-            messages = [{**message, "content": as_parts(message)} for message in messages]
-        elif self.multimodal:
-            messages = [{**message, "content": as_string(message, self.media_tokens)} for message in messages]
         options = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
         try:
-            return self.owner.apply_chat_template(messages, **options, **self.settings.chat_template_kwargs)
+            return self.owner.apply_chat_template(
+                list(map(self._for_owner, chats)), **options, **self.settings.chat_template_kwargs
+            )
         except (TemplateError, TypeError, ValueError) as error:
             raise RowError(f"the model's chat template refuses the messages: {first_line(error)}") from None
+
+    def framed(self, question: object, answer: str) -> str:
+        """One exchange as the template writes it, unless it looks at the content. So check the result."""
+        head, middle, tail = self.frame
+        return f"{head}{question}{middle}{answer}{tail}"
 
     def marker_at(self, text: str, position: int = 0) -> str:
         """The special token at `position`, with any blanks before it."""
@@ -68,24 +77,32 @@ class Chat:
     def with_options_built_in(self) -> Any:
         """The template, changed so that whoever loads it gets our system prompt and variables by default."""
         assert self.owner is not None
-        lines = [
-            f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}"
+        settings = [
+            (f"{name} is not defined", name, repr(value))
             for name, value in self.settings.chat_template_kwargs.items()
         ]
         if text := self.settings.system_prompt:
-            system = {"role": "system", "content": text}
-            if self.multimodal and self.owner is self.processor:
-                system = {"role": "system", "content": as_parts(system)}  # type: ignore[dict-item]
-            lines.append(
-                f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{system!r}] + messages %}}{{% endif %}}"
-            )
-        # The empty expression keeps a newline at the template's start from being trimmed after our last block.
-        prefix, template = "".join(lines) + "{{ '' }}" * bool(lines), self.owner.chat_template
+            (system,) = self._for_owner([{"role": "system", "content": text}])
+            settings.append(("messages[0]['role'] != 'system'", "messages", f"[{system!r}] + messages"))
+        # The empty expression keeps Jinja from trimming a newline that follows our block.
+        prefix = "".join(
+            "{% if " + when + " %}{% set " + name + " = " + value + " %}{% endif %}{{ '' }}"
+            for when, name, value in settings
+        )
+        template = self.owner.chat_template
         return (
             {name: prefix + text for name, text in template.items()}
             if isinstance(template, dict)
             else prefix + template
         )
+
+    def _for_owner(self, messages: list[Message]) -> list[Message]:
+        """A processor's template takes parts, and a tokenizer's takes strings."""
+        if not self.multimodal:
+            return messages
+        if self.owner is self.processor:
+            return [{**message, "content": as_parts(message)} for message in messages]
+        return [{**message, "content": as_string(message, self.media_tokens)} for message in messages]
 
     def _check_variables(self) -> None:
         source = str(self.owner.chat_template) if self.owner else ""
@@ -103,6 +120,8 @@ class Chat:
             raise UserError(f"Even for one question, {error} Try --template none.") from None
         if not found or QUESTION["content"] not in self.asked:
             raise UserError("The model's chat template leaves out the messages' text. Try --template none.")
+        head, _, middle = before.partition(QUESTION["content"])
+        self.frame = head, middle, after
         self.end_marker = self.marker_at(after).strip() or self.eos
         self.opening = self.asked.partition(QUESTION["content"])[2].strip()
         # Blanks between the generation prompt and the content are the model's to write.

@@ -160,7 +160,7 @@ class Encoder:
         context: str,
         notes: list[str],
     ) -> TextTokens:
-        """The prefix ends where the first answer's scoring starts. Leftover prompt tokens repeat, unscored."""
+        """The prefix ends at the earliest scored token. Leftover prompt tokens repeat, unscored."""
         shared = min(min(cuts[0], _common_length(ids, rows[0][0])) for ids, cuts in rows)
         if not shared:
             raise RowError("the prompt has no token of its own, so nothing predicts the answer's first.")
@@ -202,6 +202,10 @@ class Encoder:
     def _check_placeholders(self, group: Group, rendered: list[Rendered]) -> None:
         for kind in self.media.kinds:
             token, given = self.chat.media_tokens[kind], sum(media.kind == kind for media in group.media)
+            if not given and f"<{kind}>" in rendered[0].context:
+                raise RowError(
+                    f"the prompt has <{kind}>, but the row gives 0 {kind}s. Is --columns {kind}=NAME missing?"
+                )
             for row in rendered:
                 if token in row.text[row.turns[0][0] :]:
                     raise RowError(f"{token} comes after the prompt. Only the prompt may hold media.")

@@ -56,7 +56,7 @@ class MediaProcessor:
         return self._lengths[sizes, shapes]
 
     def process(self, text: str, group: Group) -> tuple[dict[str, Any], str]:
-        """The processor's fields for `text` and the group's media, and a key that is equal for equal pixels."""
+        """The processor's fields for `text` and the group's media, and a hash of the pixels."""
         pictures = [load_picture(media) for media in group.media_of("image")]
         pictures = [picture.resize(self._given_size(picture.size)) for picture in pictures]
         clips = [read_clip(media, self.settings, decode=True) for media in group.media_of("video")]

@@ -10,6 +10,7 @@ from data_utils.tokens.chat import ANSWER, Chat
 from data_utils.tokens.placeholders import placed_prompt, placed_text
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+SPEAKERS = {"system": "", "user": "\n\nHuman: ", "assistant": "\n\nAssistant: "}
 INLINE_REASONING = re.compile(r"<think>(.*?)</think>", re.DOTALL)
 
 
@@ -28,14 +29,31 @@ class Rendered:
 
 def render(chat: Chat, group: Group) -> list[Rendered]:
     if (prompt := _as_written(chat, group)) is not None:
-        texts = [prompt + _without_end_marker(chat, a[0]["content"]) + chat.end_marker for a in group.answers]
+        if any(len(answer) > 1 for answer in group.answers):
+            raise RowError("an answer of several turns needs a chat template.")
+        blank = " " * (group.written_as == "transcript")
+        texts = [
+            prompt + blank + _without_end_marker(chat, a[0]["content"]) + chat.end_marker
+            for a in group.answers
+        ]
         return [Rendered(text, [(len(prompt), len(text))], needs_bos=True) for text in texts]
-    messages = placed_prompt(group)
-    # What all answers have in common is rendered once.
-    lone_stand_in = chat.apply([*messages, ANSWER], group.tools)
-    asked = chat.apply(messages, group.tools, ask=True) if len(messages) > 1 or group.tools else ""
-    rows = (_as_chat(chat, messages, answer, group, lone_stand_in) for answer in group.answers)
-    return [_with_context(row, asked) for row in rows]
+    messages, tools = placed_prompt(group), group.tools
+    answers = [[_turn_without_end_marker(chat, message) for message in answer] for answer in group.answers]
+    texts = chat.apply_all([messages + answer for answer in answers], tools)
+    asked = chat.apply(messages, tools, ask=True) if len(messages) > 1 or tools else ""
+    rows = []
+    for answer, text in zip(answers, texts, strict=True):
+        turns = [index for index, message in enumerate(answer) if message["role"] == "assistant"]
+        if text == chat.framed(
+            messages[0]["content"], answer[0]["content"]
+        ):  # most rows, and it saves a render
+            stand_ins = [chat.framed(messages[0]["content"], ANSWER["content"])]
+        else:
+            stand_ins = chat.apply_all(
+                [[*messages, *answer[:i], ANSWER, *answer[i + 1 :]] for i in turns], tools
+            )
+        rows.append(_with_context(_locate_turns(chat, text, stand_ins), asked))
+    return rows
 
 
 def generation_prompt(chat: Chat, group: Group) -> Rendered:
@@ -76,8 +94,11 @@ def left_out(group: Group, rows: list[Rendered]) -> list[str]:
 
 def _as_written(chat: Chat, group: Group) -> str | None:
     """The prompt's text, if no template applies to it."""
-    if group.written_as == "messages":
+    if group.written_as == "messages" or (group.written_as == "transcript" and chat.owner is not None):
         return None
+    if group.written_as == "transcript":
+        text = "".join(SPEAKERS[message["role"]] + message["content"] for message in group.prompt)
+        return placed_text(group, text + SPEAKERS["assistant"].rstrip(), chat.media_tokens)
     *system, prompt = (message["content"] for message in group.prompt)
     templated = chat.is_templated(prompt)
     if chat.owner is not None and group.written_as == "strings" and not templated:
@@ -87,31 +108,20 @@ def _as_written(chat: Chat, group: Group) -> str | None:
     return placed_text(group, "\n\n".join([*system, prompt]), chat.media_tokens)
 
 
-def _as_chat(
-    chat: Chat, prompt: list[Message], answer: list[Message], group: Group, lone_stand_in: str
-) -> Rendered:
-    """Find each turn by rendering the chat again with that turn swapped for a stand-in.
+def _locate_turns(chat: Chat, text: str, stand_ins: list[str]) -> Rendered:
+    """Each of `stand_ins` is the same chat with one turn swapped for a stand-in. The difference is the turn.
 
     Rendering ever longer beginnings would not do: templates may rewrite earlier turns.
     """
-    scored = [len(prompt) + index for index, message in enumerate(answer) if message["role"] == "assistant"]
-    messages = prompt + answer
-    for index in scored:
-        messages[index] = {
-            **messages[index],
-            "content": _without_end_marker(chat, messages[index]["content"]),
-        }
-    text, turns = chat.apply(messages, group.tools), []
-    for index in scored:
-        swapped = [*messages[:index], ANSWER, *messages[index + 1 :]]
-        stand_in = lone_stand_in if len(answer) == 1 else chat.apply(swapped, group.tools)
+    turns = []
+    for number, stand_in in enumerate(stand_ins, start=1):
         before, found, after = stand_in.rpartition(ANSWER["content"])
         if not found:
             raise RowError("the chat template leaves out one of the answer's turns.")
         start = _common_start(text, before.removesuffix(chat.gap))
         end = len(text) - _common_start(text[start:][::-1], after[::-1])
         marker = chat.marker_at(text, end)
-        if index == scored[-1]:
+        if number == len(stand_ins):
             # Some templates (LLaVA-1.5's) write no end marker, yet the model must learn to stop.
             marker = marker or chat.eos
             text = text[:end] + marker
@@ -135,6 +145,14 @@ def _with_context(row: Rendered, asked: str) -> Rendered:
 
 def _common_start(text: str, other: str) -> int:
     return len(other) if text.startswith(other) else len(commonprefix([text, other]))
+
+
+def _turn_without_end_marker(chat: Chat, message: Message) -> Message:
+    return (
+        {**message, "content": _without_end_marker(chat, message["content"])}
+        if message["role"] == "assistant"
+        else message
+    )
 
 
 def _without_end_marker(chat: Chat, answer: str) -> str:

@@ -9,6 +9,7 @@ from data_utils.tokens.placeholders import as_parts
 
 # What is cut in one piece: a word or a run of signs, or in scripts without spaces a character.
 WORD = re.compile(r"\s*(?:[^\W\u3040-\u9fff]{1,24}|[^\w\s]{1,24}|\S)|\s+")
+QUESTION_WORDS = 32
 
 
 class Shortener:
@@ -23,16 +24,23 @@ class Shortener:
 
     def words(self, group: Group) -> int:
         """How many could be cut."""
-        texts = (part.get("text", "") for message in group.prompt for part in as_parts(message))
-        return sum(len(WORD.findall(piece)) for text in texts for piece in self.fixed.split(text)[::2])
+        return sum(map(self._words_in, group.prompt))
 
     def without(self, group: Group, words: int) -> Group:
-        """The system prompt is cut last. An exchange that has lost all its text goes altogether."""
-        prompt = list(group.prompt)
-        order = range(len(prompt)) if self.keep_end else reversed(range(len(prompt)))
-        for index in sorted(order, key=lambda index: prompt[index]["role"] == "system"):
-            if words > 0:
-                prompt[index], words = self._cut_message(prompt[index], words)
+        """History goes first, then most of a long question, then the system prompt, and the question last."""
+        prompt, question = list(group.prompt), len(group.prompt) - 1
+        system = [0] if question and prompt[0]["role"] == "system" else []
+        history = list(range(len(system), question))[:: 1 if self.keep_end else -1]
+        order = [
+            *((index, 0) for index in history),
+            (question, QUESTION_WORDS),
+            *((i, 0) for i in system),
+            (question, 0),
+        ]
+        for index, spared in order:
+            if (cut := min(words, self._words_in(prompt[index]) - spared)) > 0:
+                prompt[index], words = self._cut_message(prompt[index], cut), words - cut
+        # An exchange that has lost all its text goes altogether.
         for index in reversed(range(len(prompt) - 1)):
             exchange = prompt[index : index + 2]
             roles = [message["role"] for message in exchange]
@@ -42,8 +50,11 @@ class Shortener:
                 del prompt[index : index + 2]
         return replace(group, prompt=prompt)
 
-    def _cut_message(self, message: Message, words: int) -> tuple[Message, int]:
-        """The message, and how many words are still to go."""
+    def _words_in(self, message: Message) -> int:
+        texts = (part.get("text", "") for part in as_parts(message))
+        return sum(len(WORD.findall(piece)) for text in texts for piece in self.fixed.split(text)[::2])
+
+    def _cut_message(self, message: Message, words: int) -> Message:
         parts = list(as_parts(message))
         for index in range(len(parts)) if self.keep_end else reversed(range(len(parts))):
             if parts[index]["type"] != "text":
@@ -56,7 +67,4 @@ class Shortener:
                 pieces[at] = "".join(found[cut:] if self.keep_end else found[: len(found) - cut])
                 words -= cut
             parts[index] = {"type": "text", "text": "".join(pieces)}
-        return {
-            **message,
-            "content": parts[0]["text"] if isinstance(message["content"], str) else parts,
-        }, words
+        return {**message, "content": parts[0]["text"] if isinstance(message["content"], str) else parts}

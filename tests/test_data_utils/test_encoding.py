@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from data_utils.errors import UserError
+from data_utils.tokens.chat import Chat
 from tests import tiny
 from tests.helpers import (
     assistant,
@@ -187,7 +188,7 @@ def test_a_picture_goes_to_its_placeholder_or_first(encode, tmp_path, prompt, ex
     ("changes", "cause"),
     [
         ({"prompt": "<image> or <image>?"}, "2 place.s. for images"),
-        ({"image": None, "prompt": "<image>\nColour?"}, "1 <image>, but the row gives 0"),
+        ({"image": None, "prompt": "<image>\nColour?"}, "<image>, but the row gives 0"),
         ({"chosen": "like <image>"}, "after the prompt"),
         ({"chosen": [{"role": "assistant", "content": [{"type": "image"}]}]}, "after the prompt"),
         ({"image": "nowhere.png"}, "no image file at .*nowhere.png"),
@@ -260,7 +261,8 @@ THINKING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
     "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-    "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
@@ -349,3 +351,31 @@ def test_without_a_template_a_system_prompt_is_joined_on_or_refused(encode):
     assert row_text(words, group, 0) == "<s>Be brief.\n\nColour?red</s>"
     with pytest.raises(UserError, match="cannot be put in"):
         encode(tiny.tokenizer(CHAT), PAIR | {"prompt": TEMPLATED}, system_prompt="Be brief.")
+
+
+@pytest.mark.parametrize(
+    "template", [CHAT, REWRITING, tiny.VICUNA_TEMPLATE, CHAT.replace("m.content }}", "m.content | trim }}")]
+)
+def test_the_shortcut_for_one_exchange_changes_nothing(encode, monkeypatch, template):
+    rows = [
+        PAIR,
+        PAIR | {"prompt": " Colour: ", "chosen": " red\n"},
+        PAIR | {"chosen": "", "system": "Be brief."},
+    ]
+    quick = encode(tiny.tokenizer(template), *rows)
+    monkeypatch.setattr(Chat, "framed", lambda *_: None)
+    assert encode(tiny.tokenizer(template), *rows) == quick
+
+
+def test_a_transcript_is_its_own_template_for_a_model_without_one(encode):
+    prompt, words = "\n\nHuman: Hello\n\nAssistant: Yes?\n\nHuman: Colour?\n\nAssistant:", tiny.tokenizer()
+    (group,) = encode(words, {"chosen": f"{prompt} red", "rejected": f"{prompt} blue"})
+    assert (row_text(words, group, 0), scored_turns(words, group.answers[0])) == (
+        f"<s>{prompt} red</s>",
+        [" red</s>"],
+    )
+
+
+def test_a_placeholder_without_its_picture_is_refused_whatever_the_models_own_token(encode):
+    with pytest.raises(UserError, match="the row gives 0 images"):
+        encode(tiny.qwen3_vl()[1], PAIR | {"prompt": "<image>\nColour?", "img": "a.png"})

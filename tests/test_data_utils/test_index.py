@@ -192,3 +192,12 @@ def test_held_out_rows_share_no_media_and_no_text_prompt_with_training(tmp_path,
 def test_rows_that_cannot_be_split_are_refused(tmp_path):
     with pytest.raises(UserError, match="all share one prompt"):
         load_data(write_rows(tmp_path / "rows.jsonl", numbered(1) * 9), eval_ratio=0.5)
+
+
+def test_media_found_through_the_working_folder_is_not_remembered_elsewhere(tmp_path, monkeypatch):
+    path = write_rows(tmp_path / "rows.jsonl", [pairs(1)[0] | {"image": "a.png"}])
+    for folder in (tmp_path / "one", tmp_path / "two"):
+        folder.mkdir()
+        draw(folder / "a.png")
+        monkeypatch.chdir(folder)
+        assert read(path)[0].media[0].source == str(folder / "a.png")

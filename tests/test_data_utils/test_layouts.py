@@ -9,6 +9,7 @@ from tests.helpers import assistant, conversation, groups_of, load_data, public,
 
 PAIR = {"prompt": "Q", "chosen": "A", "rejected": "B"}
 SIDES = {"chosen": "A", "rejected": "B"}
+ALIKE = {"chosen": "I think it is 4", "rejected": "I think it is 5"}
 WHOLE = {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]}
 RANKED = {f"output_{k + 1}": conversation("Q", answer) for k, answer in enumerate("ABCD")}
 SYSTEM = {"role": "system", "content": "S"}
@@ -93,6 +94,22 @@ LAYOUTS = {
         "rated",
         {"prompt": "Q", "completions": {"response": ["B", "A"], "annotations": [rating(1), rating(4)]}},
     ),
+    "AlpacaFarm": ("amp", {"instruction": "Q", "output_1": "B", "output_2": "A", "preference": 2}),
+    "HH with a prompt": ("pair", {"prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": " A", "rejected": " B"}),
+    "HH beside its question": (
+        "implicit",
+        {"prompt": "Q"} | {s: f"Human: Q\n\nAssistant: {t}" for s, t in SIDES.items()},
+    ),
+    "chats as text": ("implicit", {"prompt": "Q"} | {side: json.dumps(chat) for side, chat in WHOLE.items()}),
+    "ms-swift turns": (
+        "ms-swift",
+        {"conversation": [{"human": "Q", "assistant": "A"}], "rejected_response": "B"},
+    ),
+    "ratings": ("list", {"problem": "Q", "responses": ["B", "A"], "ratings": [1, 9]}),
+    "rewards": (
+        "list",
+        {"prompt": "Q", "completions": [{"response": "B", "reward": 1}, {"response": "A", "reward": 9}]},
+    ),
     "case and spaces": ("pair", {" Prompt": "Q", "CHOSEN ": "A", "Rejected Response": "B"}),
 }
 
@@ -128,6 +145,17 @@ def test_lone_answers_with_and_without_a_label(one, row, label):
 def test_system_history_and_input_join_the_prompt(one):
     group = one({"system": "S", "history": [["H", "I"]], "instruction": "Q", "input": "more"} | SIDES)
     assert group.prompt == [SYSTEM, user("H"), assistant("I"), user("Q\n\nmore")]
+
+
+def test_a_chat_beats_the_string_that_repeats_its_question(one):
+    chat = [SYSTEM, user("H"), assistant("I"), user("Q")]
+    assert one(PAIR | {"messages": chat}).prompt == chat
+
+
+@pytest.mark.parametrize("answer", ['[{"from": "Paris", "to": "Rome"}]', json.dumps(WHOLE["chosen"])])
+def test_an_answer_that_is_json_stays_text(one, answer):
+    group = one(PAIR | {"prompt": "Write JSON.", "chosen": answer})
+    assert (group.prompt, texts(group)) == ([user("Write JSON.")], [answer, "B"])
 
 
 def test_tools_calls_and_reasoning_survive(one):
@@ -193,6 +221,8 @@ def test_columns_maps_anything_else(one):
     assert (group.prompt, texts(group)) == ([user("Q")], ["A", "B"])
     with pytest.raises(UserError, match="no 'god', which --columns names"):
         one(PAIR, columns="chosen=god")
+    with pytest.raises(UserError, match="names 'pictur', but no row has"):
+        one(PAIR | {"picture": "a.png"}, columns="image=pictur")
 
 
 def test_an_ambiguous_row_is_refused_with_choices_that_work(one):
@@ -221,6 +251,22 @@ def test_an_ambiguous_row_is_refused_with_choices_that_work(one):
         ),
         (PAIR | {"chosen": None}, "no 'chosen'"),
         (SIDES, "no 'prompt'"),
+        (ALIKE, "no 'prompt', which the file's other rows have"),
+        (ALIKE | {"prompt": None}, "no 'prompt' .its columns"),
+        (ALIKE | {"task": "Add 2 and 2."}, "--columns prompt=task, or with --layout implicit"),
+        ({"instruction": "Q", "output_1": "A", "output_2": "B", "winner": 2}, "needs a 'preference'"),
+        ({"prompt": "Q", "completions": ["A", "B"], "labels": [True, False]}, "--columns scores=labels"),
+        ({"prompt": "Q", "responses": "['A' 'B']"}, "must be a list"),
+        (
+            {
+                "prompt": "Q",
+                "completions": [{"response": "A", "annotations": rating("N/A"), "overall_score": 6}],
+            },
+            "finite number",
+        ),
+        (PAIR | {"messages": [user("other")]}, "--columns prompt=prompt or --columns prompt=messages"),
+        (PAIR | {"video": ["a.png", "b.png"]}, "Name the folder"),
+        (PAIR | {"tools": "[{1: 3, 'a': 2}]"}, "keys are not all strings"),
         (PAIR | {"prompt": " "}, "prompt is empty"),
         (PAIR | {"Chosen": "C"}, "both 'chosen'"),
         (PAIR | {"chosen": [1, 2]}, "needs 'role' and 'content'"),

@@ -50,6 +50,8 @@ def decoder(request, monkeypatch):
         ("a.png", "1", 1, (255, 255, 255)),
         ("a.png", "I;16", 100 * 257, (100, 100, 100)),
         ("a.tif", "I;16B", 100 * 257, (100, 100, 100)),
+        ("a.tif", "I", 200, (200, 200, 200)),
+        ("a.tif", "F", 0.8, (204, 204, 204)),
         ("a.tif", "CMYK", (0, 255, 255, 0), (255, 0, 0)),
         ("a.jpg", "CMYK", (0, 255, 255, 0), (255, 0, 0)),
     ],
@@ -159,6 +161,36 @@ def test_numbered_frames_of_a_rotated_variable_rate_clip_arrive_upright_and_on_t
     assert found.frames[:, :6, :6].min() > 235
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "options", "rotation"),
+    [
+        ("a.mp4", "libx264", {"g": "60"}, 0),
+        ("a.mp4", "libx264", {"g": "12", "x264-params": "open-gop=1:b-adapt=0:scenecut=0"}, 0),
+        ("a.mp4", "libx265", {"g": "12", "x265-params": "log-level=none"}, 0),
+        ("a.mkv", "libx264", {"g": "60"}, 90),
+        ("a.webm", "libvpx", {"g": "60"}, 0),
+        ("a.avi", "libx264", {"g": "60"}, 0),
+        ("a.avi", "mpeg4", {"g": "60", "bf": "2"}, 0),
+        ("a.mpg", "mpeg2video", {"g": "60"}, 0),
+        ("a.ts", "libx264", {"g": "60"}, 0),
+    ],
+)
+def test_the_right_frames_arrive_from_any_container_and_codec(tmp_path, name, codec, options, rotation):
+    """Each frame shows its number in eight black or white stripes."""
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, rate=25, options=options, width=128, height=128)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(250):
+            stripes = np.unpackbits(np.uint8(number)).repeat(16) * np.full((128, 1), 255, np.uint8)
+            pixels = np.rot90(np.dstack([stripes] * 3), -rotation // 90).copy()
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    found = clip(tmp_path / name)
+    assert np.packbits(found.frames[:, 64, 8::16, 0] > 127).tolist() == list(range(0, 250, 25))
+    assert found.times == pytest.approx(list(range(10)))
+
+
 def test_a_folder_of_frames_is_read_in_natural_order_at_the_assumed_rate(tmp_path):
     for number, frame in enumerate(numbered_frames(12)):
         Image.fromarray(frame).save(tmp_path / f"frame{number}.png")
@@ -200,7 +232,9 @@ def test_a_cut_off_clip_fails_by_name_before_any_frame_is_sampled(tmp_path, name
     frames = np.random.default_rng(0).integers(256, size=(40, 64, 64, 3), dtype=np.uint8)
     path = tmp_path / write_clip(tmp_path / name, frames, **options)
     assert len(clip(path).frames) == 10
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with av.open(path) as container:
+        end = [packet.pos for packet in container.demux()][30]
+    path.write_bytes(path.read_bytes()[:end])
     with pytest.raises(RowError, match=f"cannot read {path} as a video"):
         clip(path, decode=False)
 

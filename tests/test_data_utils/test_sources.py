@@ -2,9 +2,13 @@
 
 import csv
 import gzip
+import hashlib
 import io
 import json
+import sys
+import threading
 import tracemalloc
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import pyarrow as pa
@@ -16,7 +20,7 @@ from pyarrow import parquet
 
 import data_utils.reading.json_files
 from data_utils.errors import UserError
-from tests.helpers import assistant, groups_of, load_data, read, user, write_rows
+from tests.helpers import assistant, groups_of, load_data, read, run_process, user, write_rows
 
 seeded = settings(
     derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -66,6 +70,8 @@ SAVED = {
     "semicolons.csv": as_csv(ROWS, delimiter=";"),
     "excel.csv": "sep=;\r\n" + as_csv(ROWS, delimiter=";") + ";;\r\n",
     "titled.csv": "Answers, by prompt\n\n" + as_csv(ROWS).replace("prompt,chosen", " Prompt , CHOSEN", 1),
+    "spaced.csv": "prompt, chosen, rejected\n"
+    + "".join('"{}", {}, "{}"\n'.format(*(t.replace('"', '""') for t in row.values())) for row in ROWS),
     "tabs.tsv": as_csv(ROWS, delimiter="\t"),
     "export.txt": as_csv(ROWS, delimiter="\t"),
 }
@@ -299,6 +305,17 @@ def test_folders_globs_and_braces(shards, pattern, expected):
     assert numbers(read(shards / pattern)) == list(expected)
 
 
+@pytest.mark.parametrize(
+    "names", [("trainset", "testset"), ("training", "evaluation"), ("chat", "dev_tools"), ("a", "sub/b")]
+)
+def test_files_that_a_folder_leaves_out_are_named(tmp_path, caplog, names):
+    (tmp_path / "sub").mkdir()
+    for number, name in enumerate(names):
+        write_rows(tmp_path / f"{name}.jsonl", numbered(1, number))
+    assert numbers(read(tmp_path)) == [0]
+    assert f"not part of this split: {names[1]}.jsonl" in caplog.text
+
+
 def test_each_name_in_braces_must_exist(shards):
     with pytest.raises(UserError, match=r"part3\.jsonl: No such file"):
         read(shards / "part{2,3}.jsonl")
@@ -364,3 +381,80 @@ def test_splits_are_never_mixed_and_a_missing_one_lists_those_that_exist(with_sp
     assert numbers(read(folder, dataset_split="test", **flags)) == [10, 11]
     with pytest.raises(UserError, match=r"no split 'dev'\. Its splits: (train, test|test, train)"):
         read(folder, dataset_split="dev", **flags)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """A stand-in for the hub on loopback, with the data set team/answers. Yields its address."""
+    table = io.BytesIO()
+    parquet.write_table(pa.Table.from_pylist(numbered(2)), table)
+    configs = [
+        {"config_name": "text", "data_files": [{"split": "train_prefs", "path": "rows.csv"}]},
+        {
+            "config_name": "tables",
+            "data_files": [{"split": name, "path": "rows.parquet"} for name in ("train", "test")],
+        },
+    ]
+    card = f"---\nconfigs: {json.dumps(configs)}\n---\n"
+    files = {"README.md": card.encode(), "rows.csv": as_csv(ROWS).encode(), "rows.parquet": table.getvalue()}
+    listing = [
+        {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+        for name, content in files.items()
+    ]
+
+    class Hub(BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            path, name = self.path.partition("?")[0], self.path.partition("?")[0].rpartition("/")[2]
+            if not path.startswith("/api/"):
+                body = files.get(name)
+            elif "/tree/" in path or "/paths-info/" in path:
+                body = json.dumps(listing).encode()
+            else:
+                siblings = [{"rfilename": name} for name in files]
+                body = json.dumps({"id": "team/answers", "sha": "a" * 40, "siblings": siblings}).encode()
+            self.send_response(200 if body else 404)
+            headers = {
+                "X-Repo-Commit": "a" * 40,
+                "ETag": hashlib.sha1(body or b"").hexdigest(),
+                "Content-Length": len(body or b""),
+            }
+            for header in (headers | ({} if body else {"X-Error-Code": "EntryNotFound"})).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if body and self.command != "HEAD" else b"")
+
+        do_GET = do_HEAD = do_POST = answer
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_hub_data_set_by_name_config_and_split(hub, tmp_path):
+    env = {
+        "HF_ENDPOINT": hub,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_TOKEN": None,
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    }
+
+    def check(*flags, status=0):
+        # `datasets` would also ask a second host, the data set viewer.
+        code = "import datasets, dpo.cli; datasets.config.USE_PARQUET_EXPORT = False; exit(dpo.cli.main())"
+        command = [
+            sys.executable,
+            "-c",
+            code,
+            "check",
+            "--data_path",
+            "team/answers",
+            "--dataset_config",
+            *flags,
+        ]
+        return run_process(*command, env=env, status=status)
+
+    assert "assistant: [[007]]" in check("text").stdout
+    assert "team/answers[test]: 2 of 2 rows are usable" in check("tables", "--dataset_split", "test").stdout
+    assert "Its splits: train, test" in check("tables", "--dataset_split", "dev", status=2).stderr

@@ -57,6 +57,25 @@ def test_old_exchanges_go_whole_and_the_system_prompt_stays(load):
     assert dataset.encode(0).prefix == expected
 
 
+@pytest.mark.parametrize("mode", ["keep_end", "keep_start"])
+def test_the_question_outlasts_a_long_system_prompt_and_history(load, mode):
+    prompt = [
+        {"role": "system", "content": " red" * 99},
+        user(" blue" * 50),
+        assistant("No."),
+        user("What colour is this?"),
+    ]
+    dataset = load(
+        WORDS,
+        {"prompt": prompt, "chosen": "Yes", "rejected": "No"},
+        max_prompt_length=40,
+        truncation_mode=mode,
+    )
+    assert texts(dataset.encode(0))[0].endswith(
+        f" red<|im_end|>\n<|im_start|>user\nWhat colour is this?{ASK}"
+    )
+
+
 def test_a_long_answer_loses_its_end_and_gets_no_end_marker(load):
     dataset = load(WORDS, {"prompt": "Why?", "chosen": " red" * 9, "rejected": "No"}, max_completion_length=3)
     assert texts(dataset.encode(0))[1] == [" red red red", "No<|im_end|>"]

@@ -40,7 +40,7 @@ def test_the_report(llama, tmp_path, monkeypatch, capsys):
         {"prompt": "Why?", "responses": [" red" * 40, "No."]},
         {"prompt": "Why?", "responses": ["Yes.", "No."], "scores": [1, 1]},
     ]
-    held_out = write_rows(tmp_path / "held_out.jsonl", [*pairs(2), PAIR | {"chosen": "Yes."}])
+    held_out = write_rows(tmp_path / "held_out.jsonl", [*pairs(2), PAIR | {"chosen": "Yes.", "system": "S"}])
     data = write_rows(tmp_path / "rows.jsonl", rows)
     assert check(data, model_name_or_path=llama, eval_data_path=held_out, max_completion_length=20) == 0
     report = capsys.readouterr().out
@@ -55,7 +55,7 @@ def test_the_report(llama, tmp_path, monkeypatch, capsys):
         "Duplicates: 1 (row 2)",
         "Contradictory pairs: 1 (row 3)",
         "The longer answer wins 75% of the 4 pairs",
-        "Held-out rows whose prompt is also trained on: 1 (row 2)",
+        "Held-out rows whose media or text prompt is also trained on: 1 (row 2)",
         "Colour?<|im_end|>\n<|im_start|>assistant\n\nAnswer 1:\n\x1b[30;42mIt is red.<|im_end|>\x1b[0m",
     ]:
         assert line in report
@@ -117,3 +117,13 @@ def test_score_takes_lone_answers_and_names_the_file_where_there_are_several(lla
     pair, lone = score(llama, tmp_path / "{a,b}.jsonl")
     assert (lone["file"], lone["row"]) == (str(tmp_path / "b.jsonl"), 0)
     assert lone["logps"] == pytest.approx(pair["logps"][1:], abs=1e-4)
+
+
+def test_a_shared_picture_and_opposite_labels_are_found(tmp_path, capsys):
+    row = {"prompt": "Why?", "completion": "No.", "image": draw(tmp_path / "a.png")}
+    held_out = write_rows(tmp_path / "held_out.jsonl", [row | {"prompt": "Colour?"}])
+    data = write_rows(tmp_path / "rows.jsonl", [row | {"label": True}, row | {"label": False}])
+    assert check(data, eval_data_path=held_out) == 0
+    report = capsys.readouterr().out
+    assert "Duplicates: none\nContradictory pairs: 1 (row 1)" in report
+    assert "also trained on: 1 (row 0)" in report

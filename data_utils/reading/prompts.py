@@ -1,0 +1,128 @@
+"""Finding a row's prompt: in a column of its own, or in what its answers have in common."""
+
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+from data_utils.errors import RowError
+from data_utils.groups import Message, WrittenAs
+from data_utils.reading.messages import as_text, is_plain_text, read_messages, read_transcript
+from data_utils.reading.rows import Row, column_name
+
+PROMPT = (
+    "prompt",
+    "question",
+    "query",
+    "problem",
+    "instruction",
+    "input",
+    "conversations",
+    "conversation",
+    "messages",
+)
+CHAT = ("messages", "conversations", "conversation")
+ANSWER = ("completion", "response", "output", "answer")
+
+
+@dataclass(frozen=True)
+class Reading:
+    prompt: list[Message]
+    answers: list[list[Message]]
+    written_as: WrittenAs = "messages"
+    scores: list[float] | None = None  # in the answers' order, which need not be best first
+    label: bool | None = None
+
+
+def after_prompt(row: Row, answers: list[Any], scores: list[float] | None = None) -> Reading:
+    """The row's prompt, from whichever column holds it, with these answers."""
+    value, labels = (
+        _take_prompt(row),
+        ["chosen", "rejected"] if len(answers) == 2 else ["answers"] * len(answers),
+    )
+    prompt = read_messages(value, "prompt", "user")
+    turns = [read_messages(answer, label, "assistant") for answer, label in zip(answers, labels, strict=True)]
+    if not is_plain_text(value) or not all(map(is_plain_text, answers)):
+        return Reading(prompt, turns, "messages", scores)
+    transcript = read_transcript(prompt[0]["content"])
+    if transcript and transcript[-1] == {"role": "assistant", "content": ""}:
+        turns = [[{**turn, "content": turn["content"].removeprefix(" ")}] for (turn,) in turns]
+        return Reading(transcript[:-1], turns, "transcript", scores)
+    return Reading(prompt, turns, "strings", scores)
+
+
+def _take_prompt(row: Row) -> Any:
+    if row.has("instruction") and "prompt" not in row.chosen_by_user and is_plain_text(row.peek("input")):
+        pieces = [as_text(row.take("instruction")), as_text(row.take("input"))]
+        if pieces[0] is None:
+            raise RowError("'instruction' must be a string.")
+        row.values["instruction"] = "\n\n".join(piece for piece in pieces if piece)
+    names = [name for name in PROMPT if row.values.get(name) not in (None, "", [])]
+    names = [name for name in names if name in row.chosen_by_user] or names
+    if len(names) == 2 and names[1] in CHAT and is_plain_text(row.values[names[0]]):
+        # A string often repeats the last question of a chat, which has the system prompt and history too.
+        chat = read_messages(row.values[names[1]], names[1], "user")
+        chat = chat[:-1] if chat[-1]["role"] == "assistant" else chat
+        if chat and chat[-1]["content"] == row.values[names[0]]:
+            row.take(names[1])
+            return chat
+    if any(row.values[name] != row.values[names[0]] for name in names):
+        choices = " or ".join(f"--columns prompt={name}" for name in names)
+        raise RowError(f"more than one column could be the prompt. Choose with {choices}.")
+    return row.need(*(names or PROMPT))
+
+
+def lone_answer(row: Row, turn: int) -> Reading:
+    if row.has(*CHAT):
+        chat = read_messages(row.peek(*CHAT), "messages", "user")
+        if chat[-1]["role"] == "assistant" or not row.has(*ANSWER):
+            row.take(*CHAT)
+            start = assistant_turns(chat)[turn]
+            return Reading(chat[:start], [chat[start:]])
+    return after_prompt(row, [row.need(*ANSWER)])
+
+
+def split_chats(chosen: list[Message], rejected: list[Message]) -> Reading:
+    """The prompt is whole turns: up to the last assistant turn that both sides reach alike."""
+    shared = 0
+    for index, (left, right) in enumerate(zip(chosen, rejected, strict=False)):
+        if left["role"] == right["role"] == "assistant":
+            shared = index
+        if (left["role"], left["content"], left.get("tool_calls")) != (
+            right["role"],
+            right["content"],
+            right.get("tool_calls"),
+        ):
+            break
+    if not shared:
+        raise RowError("'chosen' and 'rejected' must share a prompt, up to an assistant turn.")
+    return Reading(chosen[:shared], [chosen[shared:], rejected[shared:]])
+
+
+def split_texts(texts: list[str], row: Row) -> Reading:
+    """The prompt is the whole words that both start with. Each answer keeps at least one."""
+    # Answers often open alike, so a prompt that is empty or under another name must not lead here.
+    sentences = [
+        name for name, value in row.others().items() if isinstance(value, str) and " " in value.strip()
+    ]
+    if not row.layout_given and any(column_name(name) in PROMPT for name in row.names):
+        row.need("prompt")
+    if not row.layout_given and sentences:
+        raise RowError(
+            f"it has no prompt column. Choose with --columns prompt={sentences[0]}, "
+            "or with --layout implicit if both sides start with the prompt."
+        )
+    common = commonprefix(texts)[: min(len(text.rstrip()) for text in texts)]
+    spaced = any(character.isspace() for character in texts[0].strip())
+    # Chinese and Japanese have no spaces, so there any character is a boundary.
+    end = max(common.rfind(" "), common.rfind("\n")) if spaced else min(len(common), min(map(len, texts)) - 1)
+    if end <= 0 or (not spaced and common.isascii()):
+        row.need("prompt")
+    answers = [[{"role": "assistant", "content": text[end:]}] for text in texts]
+    return Reading([{"role": "user", "content": common[:end]}], answers, "raw")
+
+
+def assistant_turns(chat: list[Message]) -> list[int]:
+    turns = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+    if not turns:
+        raise RowError("its conversation has no assistant turn.")
+    return turns
