@@ -1,5 +1,6 @@
 """Examining rows on all cores, in order, with only a few chunks in memory at a time."""
 
+import gc
 import os
 import sys
 from collections import deque
@@ -36,6 +37,9 @@ def examine_all(rows: Iterable[tuple[Origin, Any, bool]], examiner: Examiner) ->
     if len(first) < 2 or workers == 1:
         yield from map(examiner.batch, chain(first, chunks))
         return
+    yield examiner.batch(first[0][:1])  # what this imports and compiles, the workers then share
+    first[0] = first[0][1:]
+    gc.freeze()  # or each worker's collector would touch, and so copy, every object that it inherits
     pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(examiner,))
     pending: deque[Future[pa.RecordBatch]] = deque()
     try:
@@ -48,6 +52,7 @@ def examine_all(rows: Iterable[tuple[Origin, Any, bool]], examiner: Examiner) ->
         raise UserError("A process that checks rows was killed, perhaps for want of memory.") from None
     finally:
         pool.shutdown(cancel_futures=True)
+        gc.unfreeze()
 
 
 def _chunks(rows: Iterable[tuple[Origin, Any, bool]]) -> Iterator[Chunk]:

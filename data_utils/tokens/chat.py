@@ -33,7 +33,7 @@ class Chat:
         )
         self._marker = re.compile(rf"\s*(?:{self.special})")
         self.end_marker, self.asked, self.opening, self.gap = self.eos, "", "", ""
-        self.frame = ("", "", "")
+        self.frame, self.last_marker = ("", "", ""), ""
         self._check_variables()
         if self.owner is not None:
             self._try_out()
@@ -124,6 +124,7 @@ class Chat:
         self.frame = head, middle, after
         self.end_marker = self.marker_at(after).strip() or self.eos
         self.opening = self.asked.partition(QUESTION["content"])[2].strip()
+        self.last_marker = "".join(re.findall(self.special, self.opening)[-1:])
         # Blanks between the generation prompt and the content are the model's to write.
         gap = before.removeprefix(self.asked)
         self.gap = gap if gap.isspace() else ""

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from tokenizers import Tokenizer
-
 from data_utils.errors import RowError
 from data_utils.groups import UNSCORED, EncodedAnswer, EncodedGroup, Group
 from data_utils.settings import DataSettings
@@ -46,12 +44,11 @@ class Encoder:
         self.max_length = min(settings.model_max_length, max_positions or settings.model_max_length)
         bos = self.tokenizer.bos_token_id
         self.bos = [bos] if self.tokenizer("a")["input_ids"][:1] == [bos] else []
-        # A copy of the tokenizer's core is quicker to call, and no other caller can switch on its padding.
-        core = getattr(self.tokenizer, "backend_tokenizer", None)
-        self.core = core and Tokenizer.from_str(core.to_str())
+        self.core = getattr(self.tokenizer, "backend_tokenizer", None)  # which is quicker to call
 
     def identity(self) -> str:
         """Changes when the tokenizer, the template or the processor does."""
+        self._ids([""], False)  # which leaves the core in one known state
         vocabulary = self.core.to_str() if self.core else sorted(self.tokenizer.get_vocab().items())
         processor = self.processor.to_json_string() if self.chat.multimodal else ""
         parts = (
@@ -130,7 +127,7 @@ class Encoder:
         """
         beginnings = [[row.text[:edge] for turn in row.turns for edge in turn] for row in rendered]
         texts = list(dict.fromkeys(text for row in beginnings for text in row))
-        ids = dict(zip(texts, self._ids(texts, rendered[0].needs_bos), strict=True))
+        ids = dict(zip(texts, self._ids_of_alike(texts, rendered[0].needs_bos), strict=True))
         return [
             (ids[row[-1]], [_common_length(ids[row[-1]], ids[text]) for text in row]) for row in beginnings
         ]
@@ -187,8 +184,22 @@ class Encoder:
             unusable,
         )
 
+    def _ids_of_alike(self, texts: list[str], needs_bos: bool) -> list[list[int]]:
+        """No token reaches across a special one, so what the texts share before it is tokenised once."""
+        marker = self.chat.last_marker
+        at = texts[0].rfind(marker) if marker else -1
+        head = texts[0][: at + len(marker)]
+        if at > 0 and all(text.startswith(head) for text in texts):
+            start, *rests = self._ids([head, *(text[at:] for text in texts)], needs_bos=False)
+            if all(rest[0] == start[-1] for rest in rests):
+                bos = self.bos if needs_bos and start[:1] != self.bos else []
+                return [bos + start + rest[1:] for rest in rests]
+        return self._ids(texts, needs_bos)
+
     def _ids(self, texts: list[str], needs_bos: bool) -> list[list[int]]:
         if self.core:
+            self.core.no_padding()  # the processor may have left either on
+            self.core.no_truncation()
             rows = [encoding.ids for encoding in self.core.encode_batch_fast(texts, add_special_tokens=False)]
         else:
             rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tokenizers import AddedToken, pre_tokenizers
 
 from data_utils.errors import UserError
 from data_utils.tokens.chat import Chat
+from data_utils.tokens.encoding import Encoder
 from tests import tiny
 from tests.helpers import (
     assistant,
@@ -356,7 +358,7 @@ def test_without_a_template_a_system_prompt_is_joined_on_or_refused(encode):
 @pytest.mark.parametrize(
     "template", [CHAT, REWRITING, tiny.VICUNA_TEMPLATE, CHAT.replace("m.content }}", "m.content | trim }}")]
 )
-def test_the_shortcut_for_one_exchange_changes_nothing(encode, monkeypatch, template):
+def test_the_shortcuts_in_rendering_and_tokenising_change_nothing(encode, monkeypatch, template):
     rows = [
         PAIR,
         PAIR | {"prompt": " Colour: ", "chosen": " red\n"},
@@ -364,6 +366,7 @@ def test_the_shortcut_for_one_exchange_changes_nothing(encode, monkeypatch, temp
     ]
     quick = encode(tiny.tokenizer(template), *rows)
     monkeypatch.setattr(Chat, "framed", lambda *_: None)
+    monkeypatch.setattr(Encoder, "_ids_of_alike", Encoder._ids)
     assert encode(tiny.tokenizer(template), *rows) == quick
 
 
@@ -379,3 +382,31 @@ def test_a_transcript_is_its_own_template_for_a_model_without_one(encode):
 def test_a_placeholder_without_its_picture_is_refused_whatever_the_models_own_token(encode):
     with pytest.raises(UserError, match="the row gives 0 images"):
         encode(tiny.qwen3_vl()[1], PAIR | {"prompt": "<image>\nColour?", "img": "a.png"})
+
+
+def test_the_tokenizers_core_gives_the_tokenizers_own_ids_whatever_was_left_switched_on(tmp_path):
+    words = tiny.tokenizer(CHAT)
+    (dataset,) = load_data(
+        write_rows(tmp_path / "rows.jsonl", [PAIR | {"chosen": "It is red, I think."}]), words
+    )
+    words("a", padding="max_length", truncation=True, max_length=5)
+    quick = dataset.encode(0)
+    dataset.encoder.core = None
+    assert dataset.encode(0) == quick
+
+
+@pytest.mark.parametrize("strips", [{}, {"lstrip": True}, {"rstrip": True}])
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_rows_equal_whole_tokenisation_where_blanks_are_added_or_stripped(encode, scheme, strips):
+    """As in SentencePiece tokenizers, and in Phi-3's, whose special tokens swallow the blanks beside them."""
+    words = tiny.tokenizer(CHAT)
+    core = words.backend_tokenizer
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Metaspace(prepend_scheme=scheme), core.pre_tokenizer]
+    )
+    core.add_special_tokens([AddedToken("<|im_start|>", **strips)])
+    (group,) = encode(words, PAIR)
+    assert (
+        group.prefix + group.answers[0].ids
+        == words(TEMPLATED + "red<|im_end|>", add_special_tokens=False).input_ids
+    )

@@ -383,17 +383,15 @@ def test_splits_are_never_mixed_and_a_missing_one_lists_those_that_exist(with_sp
         read(folder, dataset_split="dev", **flags)
 
 
-@pytest.fixture
-def hub(tmp_path):
+@pytest.fixture(params=["rows.csv", "rows.parquet"])
+def hub(request):
     """A stand-in for the hub on loopback, with the data set team/answers. Yields its address."""
     table = io.BytesIO()
-    parquet.write_table(pa.Table.from_pylist(numbered(2)), table)
+    parquet.write_table(pa.Table.from_pylist(ROWS), table)
+    splits = [{"split": name, "path": request.param} for name in ("train_prefs", "test_prefs")]
     configs = [
-        {"config_name": "text", "data_files": [{"split": "train_prefs", "path": "rows.csv"}]},
-        {
-            "config_name": "tables",
-            "data_files": [{"split": name, "path": "rows.parquet"} for name in ("train", "test")],
-        },
+        {"config_name": "other", "data_files": splits[:1]},
+        {"config_name": "main", "data_files": splits},
     ]
     card = f"---\nconfigs: {json.dumps(configs)}\n---\n"
     files = {"README.md": card.encode(), "rows.csv": as_csv(ROWS).encode(), "rows.parquet": table.getvalue()}
@@ -455,6 +453,6 @@ def test_a_hub_data_set_by_name_config_and_split(hub, tmp_path):
         ]
         return run_process(*command, env=env, status=status)
 
-    assert "assistant: [[007]]" in check("text").stdout
-    assert "team/answers[test]: 2 of 2 rows are usable" in check("tables", "--dataset_split", "test").stdout
-    assert "Its splits: train, test" in check("tables", "--dataset_split", "dev", status=2).stderr
+    check("main", "--dataset_split", "test_prefs", "--dump", tmp_path / "dump.jsonl")
+    assert as_rows(read(tmp_path / "dump.jsonl")) == ROWS
+    assert "no split 'train'. Its splits: train_prefs, test_prefs" in check("main", status=2).stderr
