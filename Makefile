@@ -13,9 +13,10 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
 
-# Fails, and does not skip, when there is no usable card.
+# Fails, and does not skip, when there is no usable card. Other test files import data libraries
+# that a GPU host may lack.
 test-cuda: $(INSTALLED)
-	$(BIN)/python -m pytest -m cuda --require-cuda
+	$(BIN)/python -m pytest -m cuda --require-cuda tests/test_models tests/test_dpo/test_learning.py tests/test_dpo/test_resume.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

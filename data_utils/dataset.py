@@ -31,10 +31,10 @@ class Dataset:
 
     @cached_property
     def problems(self) -> dict[int, str]:
-        lone = dict.fromkeys(
-            self.rows[self._answer_counts[self.rows] < self.least_answers].tolist(), ONE_ANSWER
-        )
-        return dict(sorted((lone | self._missing_prompts() | self._values_of("problem")).items()))
+        """The cause, by record, for each bad row."""
+        too_few = self.rows[self._answer_counts[self.rows] < self.least_answers]
+        causes = dict.fromkeys(too_few.tolist(), ONE_ANSWER) | self._missing_prompts()
+        return dict(sorted((causes | self._values_of("problem")).items()))
 
     @cached_property
     def usable(self) -> np.ndarray:
@@ -61,52 +61,38 @@ class Dataset:
 
     def counts(self, indices: Sequence[int]) -> dict[str, int]:
         """The totals of these groups, by which a step's sums are divided."""
-        return {"groups": len(indices)} | {
-            name: int(n[list(indices)].sum()) for name, n in self._sizes.items()
-        }
+        totals = {name: int(sizes[list(indices)].sum()) for name, sizes in self._sizes.items()}
+        return {"groups": len(indices), **totals}
 
     def shortest_of_each_kind(self) -> dict[int, EncodedGroup]:
         """The shortest group of text, of pictures and of video (at two frames), where there are such."""
         assert self.encoder is not None
         kinds, lengths = self.column("kinds").to_numpy(), self.column("prefix_length").to_numpy()
-        shortest = {
-            kind: np.where(kinds == kind, lengths, np.inf).argmin() for kind in np.unique(kinds).tolist()
-        }
-        return {
-            kind: self.encode(int(index), self.encoder.with_two_frames()) for kind, index in shortest.items()
-        }
+        encoder, samples = self.encoder.with_two_frames(), {}
+        for kind in np.unique(kinds).tolist():
+            samples[kind] = self.encode(int(np.where(kinds == kind, lengths, np.inf).argmin()), encoder)
+        return samples
 
     def fingerprint(self) -> str:
         """Equal for the same groups in the same order, wherever they and their media lie."""
         lists = (self.column(name).combine_chunks().flatten() for name in ("answer_keys", "ranks"))
         labels = self.column("label").cast(pa.int8()).fill_null(-1)
-        return hashlib.sha256(
-            b"".join(c.to_numpy().tobytes() for c in (self.column("prompt_key"), labels, *lists))
-        ).hexdigest()
+        columns = self.column("prompt_key"), labels, *lists
+        return hashlib.sha256(b"".join(column.to_numpy().tobytes() for column in columns)).hexdigest()
 
     def account(self) -> list[str]:
         """Lines that say which layouts were seen, and what became of every row."""
-        layouts = Counter(
-            {
-                i["values"]: i["counts"]
-                for i in self.table["layout"].take(self.rows).drop_null().value_counts().to_pylist()
-            }
-        )
         lines = [f"{self.name}: {len(self):,} of {len(self.rows):,} rows are usable"]
-        lines += [f"  {count:,} in the layout {layout}" for layout, count in layouts.most_common(ROWS_LISTED)]
-        rows_by_fate = defaultdict(list)
-        for record, reason in self._values_of("dropped").items():
-            rows_by_fate[f"dropped because {reason}"].append(record)
-        notes = self.column("notes").combine_chunks()
-        for index, note in zip(
-            notes.value_parent_indices().to_pylist(), notes.flatten().to_pylist(), strict=True
-        ):
-            rows_by_fate[note].append(self.usable[index])
-        if self.problems:
-            rows_by_fate["are malformed or have broken media"] = list(self.problems)
-        return lines + [
-            f"  {len(rows):,} {fate}: {self.list_rows(rows)}" for fate, rows in rows_by_fate.items()
-        ]
+        for layout, count in self.layouts().most_common(ROWS_LISTED):
+            lines.append(f"  {count:,} in the layout {layout}")
+        for fate, records in self._records_by_fate().items():
+            lines.append(f"  {len(records):,} {fate}: {self.list_rows(records)}")
+        return lines
+
+    def layouts(self) -> Counter[str]:
+        """Rows by layout, each written with the columns that it used: "pair (chosen, rejected, prompt)"."""
+        tally = self.table["layout"].take(self.rows).drop_null().value_counts()
+        return Counter({entry["values"]: entry["counts"] for entry in tally.to_pylist()})
 
     def list_rows(self, records: Sequence[int]) -> str:
         origins = [origin_of(self.table, record) for record in records[:ROWS_LISTED]]
@@ -119,6 +105,18 @@ class Dataset:
     @cached_property
     def has_several_files(self) -> bool:
         return len(self.table["file"].unique()) > 1
+
+    def _records_by_fate(self) -> dict[str, list[int]]:
+        fates = defaultdict(list)
+        for record, reason in self._values_of("dropped").items():
+            fates[f"dropped because {reason}"].append(record)
+        notes = self.column("notes").combine_chunks()
+        noted = self.usable[notes.value_parent_indices().to_numpy()]
+        for record, note in zip(noted.tolist(), notes.flatten().to_pylist(), strict=True):
+            fates[note].append(record)
+        if self.problems:
+            fates["are malformed or have broken media"] = list(self.problems)
+        return fates
 
     def _missing_prompts(self) -> dict[int, str]:
         """Among pairs with a prompt, a row without one has lost it, however alike its answers open."""
@@ -140,10 +138,10 @@ class Dataset:
     @cached_property
     def _sizes(self) -> dict[str, np.ndarray]:
         scored, lengths = (self.column(name).combine_chunks() for name in ("scored_tokens", "answer_lengths"))
-        starts, prefixes = scored.offsets.to_numpy()[:-1], self.column("prefix_length").to_numpy()
+        starts = scored.offsets.to_numpy()[:-1]
+        prefixes = self.column("prefix_length").to_numpy() * self._answer_counts[self.usable]
         return {
             "tokens": np.add.reduceat(scored.flatten().to_numpy(), starts),
             "chosen_tokens": scored.flatten().to_numpy()[starts],
-            "input_tokens": np.add.reduceat(lengths.flatten().to_numpy(), starts)
-            + prefixes * self._answer_counts[self.usable],
+            "input_tokens": np.add.reduceat(lengths.flatten().to_numpy(), starts) + prefixes,
         }

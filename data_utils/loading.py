@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,53 +51,59 @@ class Sources:
     ) -> list[Dataset]:
         """The main set, and the held-out one if there is one. Pass them to `accept` before use."""
         examiner, wanted = Examiner(Reader(self.settings), encoder, decode_video), self.selection
-        split = (wanted.eval_ratio, wanted.max_eval_samples) if wanted.eval_ratio else (None, None)
-        selections = [Selection(wanted.max_train_samples, *split), Selection(wanted.max_eval_samples)]
-        datasets = []
-        for parts, selection in zip(filter(None, (self.main, self.held_out)), selections, strict=False):
-            random = selection != Selection() or any("random" in part.sampling for part in parts)
-            # Where nothing is drawn, all seeds share one index.
-            table, path = load_index(parts, replace(selection, seed=wanted.seed * random), examiner)
-            name = parts[0].name + f" and {len(parts) - 1} more" * (len(parts) > 1)
-            held_out = table["held_out"].to_numpy().astype(bool)
-            sides = {name: ~held_out} | ({f"{name} (held out)": held_out} if selection.eval_ratio else {})
-            datasets += [
-                Dataset(n, table, rows.nonzero()[0], encoder, path, least_answers)
-                for n, rows in sides.items()
-            ]
-        return datasets
+        main = Selection(wanted.max_train_samples)
+        if wanted.eval_ratio:
+            main = Selection(wanted.max_train_samples, wanted.eval_ratio, wanted.max_eval_samples)
+        datasets = self._index(self.main, main, examiner)
+        if self.held_out:
+            datasets += self._index(self.held_out, Selection(wanted.max_eval_samples), examiner)
+        return [replace(dataset, least_answers=least_answers) for dataset in datasets]
+
+    def _index(self, parts: list[Part], selection: Selection, examiner: Examiner) -> list[Dataset]:
+        # Where nothing is drawn, all seeds share one index.
+        if selection != Selection() or any("random" in part.sampling for part in parts):
+            selection = replace(selection, seed=self.selection.seed)
+        table, path = load_index(parts, selection, examiner)
+        name = parts[0].name + (f" and {len(parts) - 1} more" if len(parts) > 1 else "")
+        held_out = table["held_out"].to_numpy().astype(bool)
+        kept = Dataset(name, table, (~held_out).nonzero()[0], examiner.encoder, path)
+        if not selection.eval_ratio:
+            return [kept]
+        return [kept, replace(kept, name=f"{name} (held out)", rows=held_out.nonzero()[0])]
 
     def accept(self, datasets: list[Dataset], announce: bool = True) -> Path | None:
         """Refuse empty sets, and bad rows unless they are to be skipped. Returns the file listing those."""
         bad = [row for dataset in datasets for row in dataset.bad_rows()]
-        listed = datasets[0].index_file.with_suffix(".bad_rows.jsonl") if bad else None
-        if listed:
-            lines = (json.dumps(vars(origin) | {"cause": cause}) + "\n" for origin, cause in bad)
-            listed.write_text("".join(lines), encoding="utf-8")
+        listed = _write_list(bad, datasets[0].index_file.with_suffix(".bad_rows.jsonl")) if bad else None
         if bad and not (self.settings.skip_bad_rows and all(datasets)):
             raise UserError(_describe(bad, listed, can_skip=all(datasets)))
         for dataset in datasets:
+            if not len(dataset.rows):
+                raise UserError(f"{dataset.name} has no rows.")
             if not dataset:
-                raise UserError(
-                    f"No usable rows. {' '.join(dataset.account())}"
-                    if len(dataset.rows)
-                    else f"{dataset.name} has no rows."
-                )
+                raise UserError("No usable rows. " + "\n".join(dataset.account()))
             if announce:
                 log.info("\n".join(dataset.account()))
-        layouts = [
-            layout
-            for dataset in datasets
-            for layout in dataset.table["layout"].unique().drop_null().to_pylist()
-        ]
-        read = {column_name(name) for layout in layouts for name in layout.partition("(")[2][:-1].split(", ")}
-        if unread := [name for name in self.settings.columns.values() if column_name(name) not in read]:
-            raise UserError(
-                f"--columns names '{unread[0]}', but no row has that column, or its layout does not use it."
-            )
+        self._check_mapped_columns(datasets)
         if bad:
             log.warning(f"Skipping {len(bad):,} bad row(s). {listed} lists them with their causes.")
         return listed
+
+    def _check_mapped_columns(self, datasets: list[Dataset]) -> None:
+        """Any one row may lack a picture or a system prompt, so a misspelt column shows only over all."""
+        used = [layout.partition("(")[2][:-1] for dataset in datasets for layout in dataset.layouts()]
+        read = {column_name(name) for names in used for name in names.split(", ")}
+        for name in self.settings.columns.values():
+            if column_name(name) not in read:
+                raise UserError(
+                    f"--columns names '{name}', but no row has it, or its layout does not use it."
+                )
+
+
+def _write_list(bad: list[tuple[Origin, str]], path: Path) -> Path:
+    aside = path.with_suffix(f".{os.getpid()}")  # every rank writes it
+    aside.write_text("".join(json.dumps(vars(origin) | {"cause": cause}) + "\n" for origin, cause in bad))
+    return aside.replace(path)
 
 
 def _describe(bad: list[tuple[Origin, str]], listed: Path | None, can_skip: bool) -> str:

@@ -93,8 +93,7 @@ def ranked_rows(folder, answers, pictures):
 
 def write_clip(path, frames, times=None, rotation=0, codec="libx264", **container_options):
     """Frames are uint8 [height, width, 3]; times are in seconds, by default four frames a second."""
-    import av
-
+    av = pytest.importorskip("av")
     with av.open(str(path), "w", options=container_options) as container:
         stream = container.add_stream(codec, rate=4, options={"g": "5"})
         stream.height, stream.width = frames[0].shape[:2]

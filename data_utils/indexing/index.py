@@ -44,6 +44,7 @@ def load_index(parts: list[Part], selection: Selection, examiner: Examiner) -> t
     with FileLock(path.with_name(f"{source}.lock")):
         table = None if examiner.decode_video else _open(path)
         if table is None or not _still_true(table, examiner):
+            del table  # Windows cannot replace a file that is still mapped
             table = _build(
                 path, _selected_rows(parts, selection, examiner), examiner, Path(parts[0].name).name
             )

@@ -201,3 +201,15 @@ def test_media_found_through_the_working_folder_is_not_remembered_elsewhere(tmp_
         draw(folder / "a.png")
         monkeypatch.chdir(folder)
         assert read(path)[0].media[0].source == str(folder / "a.png")
+
+
+def test_the_fingerprint_is_that_of_format_1(tmp_path):
+    """Stored runs hold it. If it changed, they would be refused as trained on other rows."""
+    (tmp_path / "a.ppm").write_bytes(b"P6 1 1 255\n\1\2\3")
+    rows = [
+        {"system": "S", "prompt": "<image>\nÇa va?", "image": "a.ppm", "chosen": "A", "rejected": "B"},
+        {"prompt": "Q", "responses": ["A", "B", "C"], "scores": [1, 2, 1], "tools": [{"name": "look"}]},
+        {"prompt": "Q", "completion": "A", "label": False},
+    ]
+    (dataset,) = load_data(write_rows(tmp_path / "rows.jsonl", rows))
+    assert dataset.fingerprint().startswith("358898ef6ee9cf62f00dcb5a96fa1086")

@@ -38,6 +38,10 @@ def clip(path, decode=True, **flags):
 def decoder(request, monkeypatch):
     pytest.importorskip(request.param)
     monkeypatch.setattr(data_utils.media.video, "DECODERS", (request.param,))
+    ask, jobs = DECODER.ask, set()
+    monkeypatch.setattr(DECODER, "ask", lambda job, *a, **k: (jobs.add(job), ask(job, *a, **k))[1])
+    yield
+    assert jobs == {"probe", request.param}
 
 
 @pytest.mark.parametrize(
