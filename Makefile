@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow test-cuda lint install
+.PHONY: demo test test-slow test-cuda benchmark gpu lint install
 
 demo: $(INSTALLED)
 	$(BIN)/lora-dpo demo
@@ -16,7 +16,15 @@ test-slow: $(INSTALLED)
 # Fails, and does not skip, when there is no usable card. Other test files import data libraries
 # that a GPU host may lack.
 test-cuda: $(INSTALLED)
-	$(BIN)/python -m pytest -m cuda --require-cuda tests/test_models tests/test_dpo/test_learning.py tests/test_dpo/test_resume.py
+	$(BIN)/python -m pytest -m cuda --require-cuda tests/test_models tests/test_lora_utils.py \
+		$(addprefix tests/test_dpo/test_,learning.py resume.py caches.py fitting.py)
+
+benchmark: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed
+
+# All that needs a card. It uses no network.
+gpu: test-cuda
+	$(BIN)/python -m benchmarks.speed --suite cards
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

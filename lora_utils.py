@@ -10,13 +10,15 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, Field
 
 if TYPE_CHECKING:
     from peft import PeftModel
+    from torch import Tensor
     from transformers import PreTrainedModel
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -33,18 +35,26 @@ class AdapterError(ValueError):
     """The stored adapter cannot be used. The message reads on from the adapter's name."""
 
 
-def attach_adapter(model: PreTrainedModel, settings: LoraSettings) -> PeftModel:
-    """A fresh fp32 adapter on each linear layer of the language model. It starts as a no-op."""
-    from peft import LoraConfig, get_peft_model
+def target_layers(model: PreTrainedModel) -> dict[str, Any]:
+    """The linear layers of the language model, by their names within it."""
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
-    decoder, head = model.get_decoder(), model.get_output_embeddings()
-    layers = {
+    head = model.get_output_embeddings()
+    return {
         name: module
-        for name, module in decoder.named_modules()
+        for name, module in model.get_decoder().named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not head
     }
+
+
+def attach_adapter(model: PreTrainedModel, settings: LoraSettings) -> PeftModel:
+    """A fresh fp32 adapter on each linear layer of the language model. It starts as a no-op."""
+    from peft import LoraConfig, get_peft_model
+    from peft.tuners.lora import LoraLayer
+    from transformers.pytorch_utils import Conv1D
+
+    decoder, layers = model.get_decoder(), target_layers(model)
     # A pattern under the decoder's path, because vision towers use the same layer names.
     path = next(name for name, module in model.named_modules() if module is decoder)
     names = "|".join(sorted({name.rpartition(".")[2] for name in layers}))
@@ -56,14 +66,43 @@ def attach_adapter(model: PreTrainedModel, settings: LoraSettings) -> PeftModel:
         target_modules=(re.escape(f"{path}.") if path else "") + rf"(.*\.)?({names})",
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
-    return get_peft_model(model, config)
+    adapted = get_peft_model(model, config)
+    adapted.lora_layers = [module for module in adapted.modules() if isinstance(module, LoraLayer)]
+    for layer in adapted.lora_layers:
+        layer.forward = partial(_lora_forward, layer, adapted.active_adapter)
+    return adapted
+
+
+def _lora_forward(layer: Any, adapter: str, x: Tensor) -> Tensor:
+    """base(x) + scale * B A x, as in PEFT, with no copy of the output and no fp32 copy of the input.
+
+    The base layer runs last: recomputation stops at the last tensor that backward needs, and so never
+    repeats a block's final base layer, which holds a quarter of its weights.
+    """
+    from torch.nn.functional import linear
+
+    if layer.disable_adapters:
+        return layer.base_layer(x)
+    down, up = (half[adapter].weight.to(x.dtype) for half in (layer.lora_A, layer.lora_B))
+    update = linear(linear(x, down) * layer.scaling[adapter], up)
+    base = layer.base_layer(x)
+    return update.to(base.dtype).add_(base)
 
 
 @contextmanager
 def adapter_disabled(model: PeftModel) -> Iterator[None]:
-    """The model as it was before training. Run no backward inside: this also freezes the adapter."""
-    with model.disable_adapter():
+    """The model from `attach_adapter` as it was before training. Run no backward inside.
+
+    PEFT's own switch walks the whole model several times, which a small model's micro-batch would feel.
+    """
+    was_disabled = model.lora_layers[0].disable_adapters
+    try:
+        for layer in model.lora_layers:
+            layer._disable_adapters = True
         yield
+    finally:
+        for layer in model.lora_layers:
+            layer._disable_adapters = was_disabled
 
 
 def adapter_is_untrained(model: PeftModel) -> bool:

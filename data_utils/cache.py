@@ -1,4 +1,4 @@
-"""Where caches live. They are always safe to delete."""
+"""Where caches live. They are always safe to delete, and no run depends on being able to write them."""
 
 import atexit
 import logging
@@ -12,20 +12,26 @@ from platformdirs import user_cache_path
 
 log = logging.getLogger("lora_dpo")
 
+_warned: set[Path] = set()
 
-def cache_folder(name: str) -> Path:
-    root = Path(os.environ.get("LORA_DPO_CACHE") or user_cache_path("lora-dpo")).expanduser().absolute()
-    try:
-        (root / name).mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=root / name).close()
-    except OSError as error:
-        return _for_this_process(root, str(error.strerror))
-    return root / name
+
+def cache_root() -> Path:
+    return Path(os.environ.get("LORA_DPO_CACHE") or user_cache_path("lora-dpo")).expanduser().absolute()
+
+
+def warn_unwritable(error: OSError) -> None:
+    """Once, however many caches meet the same fault."""
+    if (root := cache_root()) not in _warned:
+        _warned.add(root)
+        log.warning(
+            f"Cannot write to the cache {root} ({error.strerror or error}), so nothing more is kept there. "
+            "Make room, or set LORA_DPO_CACHE."
+        )
 
 
 @cache
-def _for_this_process(root: Path, cause: str) -> Path:
-    log.warning(f"Cannot write to the cache {root} ({cause}), so nothing is kept. Set LORA_DPO_CACHE.")
+def temporary_folder() -> Path:
+    """For what has to be a file even when the cache cannot hold it."""
     folder = tempfile.mkdtemp(prefix="lora-dpo-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_utils.errors import RowError, UserError
-from data_utils.groups import EncodedGroup, Group, Origin
+from data_utils.groups import EncodedGroup, Group, GroupSize, Origin
 from data_utils.indexing.records import origin_of, unpack_group
 from data_utils.tokens.encoding import Encoder
 
@@ -48,12 +48,9 @@ class Dataset:
         return unpack_group(self.table, self.usable[index])
 
     def encode(self, index: int, encoder: Encoder | None = None) -> EncodedGroup:
-        group, encoder = self.group(index), encoder or self.encoder
+        encoder = encoder or self.encoder
         assert encoder is not None
-        try:
-            return encoder.encode(group)
-        except RowError as error:
-            raise UserError(f"{group.origin}: {error}") from None
+        return encode_group(encoder, self.group(index))
 
     def column(self, name: str) -> pa.ChunkedArray:
         """A value per group."""
@@ -61,8 +58,30 @@ class Dataset:
 
     def counts(self, indices: Sequence[int]) -> dict[str, int]:
         """The totals of these groups, by which a step's sums are divided."""
-        totals = {name: int(sizes[list(indices)].sum()) for name, sizes in self._sizes.items()}
+        totals = {name: int(counts[list(indices)].sum()) for name, counts in self._counts.items()}
         return {"groups": len(indices), **totals}
+
+    def sizes(self, indices: Sequence[int]) -> list[GroupSize]:
+        return list(map(GroupSize._make, self.size_table[list(indices)].tolist()))
+
+    @cached_property
+    def size_table(self) -> np.ndarray:
+        """[groups, the fields of GroupSize]"""
+        prefix, media = (self.column(name).to_numpy() for name in ("prefix_length", "media_length"))
+        lengths = (self._over_answers(how, "answer_lengths") for how in (np.add, np.maximum))
+        scored = self._over_answers(np.add, "scored_tokens")
+        return np.stack(
+            [prefix, media, self._answer_counts[self.usable], *lengths, scored], 1, dtype=np.int64
+        )
+
+    @cached_property
+    def smallest(self) -> int:
+        return int(self._counts["input_tokens"].argmin())
+
+    def prompt_media(self) -> list[tuple[int, ...]]:
+        """For each group with pictures or video, their keys."""
+        keys = self.column("link_keys").filter(pc.greater(self.column("kinds"), 0))
+        return list(map(tuple, keys.to_pylist()))
 
     def shortest_of_each_kind(self) -> dict[int, EncodedGroup]:
         """The shortest group of text, of pictures and of video (at two frames), where there are such."""
@@ -136,12 +155,21 @@ class Dataset:
         return self.table["ranks"].combine_chunks().value_lengths().fill_null(0).to_numpy()
 
     @cached_property
-    def _sizes(self) -> dict[str, np.ndarray]:
-        scored, lengths = (self.column(name).combine_chunks() for name in ("scored_tokens", "answer_lengths"))
-        starts = scored.offsets.to_numpy()[:-1]
-        prefixes = self.column("prefix_length").to_numpy() * self._answer_counts[self.usable]
+    def _counts(self) -> dict[str, np.ndarray]:
+        size = GroupSize(*self.size_table.T)
         return {
-            "tokens": np.add.reduceat(scored.flatten().to_numpy(), starts),
-            "chosen_tokens": scored.flatten().to_numpy()[starts],
-            "input_tokens": np.add.reduceat(lengths.flatten().to_numpy(), starts) + prefixes,
+            "tokens": np.asarray(size.scored),
+            "chosen_tokens": pc.list_element(self.column("scored_tokens"), 0).to_numpy(),
+            "input_tokens": np.asarray(size.prefix * size.answers + size.answer_tokens),
         }
+
+    def _over_answers(self, how: np.ufunc, name: str) -> np.ndarray:
+        lists = self.column(name).combine_chunks()
+        return how.reduceat(lists.flatten().to_numpy(), lists.offsets.to_numpy()[:-1])
+
+
+def encode_group(encoder: Encoder, group: Group) -> EncodedGroup:
+    try:
+        return encoder.encode(group)
+    except RowError as error:
+        raise UserError(f"{group.origin}: {error}") from None

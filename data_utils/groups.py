@@ -1,7 +1,8 @@
 """The group: one prompt, its media, and K answers, best first. As read, and as tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 # {"role": ..., "content": ...} and whatever else the file gave, such as tool_calls. Content is a string,
 # or where there is media a list of {"type": "text" | "image" | "video"} parts.
@@ -89,5 +90,27 @@ class EncodedGroup:
     # and are 0 on answers; media fields (such as pixel_values) are as the processor gave them.
     token_fields: dict[str, list[int]] = field(default_factory=dict)
     media: dict[str, Any] = field(default_factory=dict)
-    media_key: str = ""  # equal for equal pixels
+    media_key: str = ""  # a hash of `media`
     columns: dict[str, Any] = field(default_factory=dict)
+
+
+class GroupSize(NamedTuple):
+    """A group's lengths in tokens, which are known without encoding it."""
+
+    prefix: int
+    media: int  # the part of the prefix that pictures and video take
+    answers: int
+    answer_tokens: int  # of all answers
+    longest_answer: int
+    scored: int
+
+    @property
+    def width(self) -> int:
+        return self.prefix + self.longest_answer
+
+
+def tokens_in(sizes: Sequence[GroupSize], padded: bool) -> int:
+    """What a micro-batch computes: each prompt once, or if `padded` a full-width row per answer."""
+    if padded:
+        return sum(size.answers for size in sizes) * max((size.width for size in sizes), default=0)
+    return sum(size.prefix + size.answer_tokens for size in sizes)

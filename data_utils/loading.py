@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from data_utils.cache import temporary_folder, warn_unwritable
 from data_utils.dataset import ROWS_LISTED, Dataset
 from data_utils.errors import UserError
 from data_utils.groups import Origin
@@ -101,9 +102,15 @@ class Sources:
 
 
 def _write_list(bad: list[tuple[Origin, str]], path: Path) -> Path:
+    lines = "".join(json.dumps(vars(origin) | {"cause": cause}) + "\n" for origin, cause in bad)
     aside = path.with_suffix(f".{os.getpid()}")  # every rank writes it
-    aside.write_text("".join(json.dumps(vars(origin) | {"cause": cause}) + "\n" for origin, cause in bad))
-    return aside.replace(path)
+    try:
+        aside.write_text(lines)
+        return aside.replace(path)
+    except OSError as error:
+        warn_unwritable(error)
+    (path := temporary_folder() / path.name).write_text(lines)
+    return path
 
 
 def _describe(bad: list[tuple[Origin, str]], listed: Path | None, can_skip: bool) -> str:

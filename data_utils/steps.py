@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from data_utils.dataset import Dataset
 from data_utils.groups import EncodedGroup
 from data_utils.ordering import shuffled
+from data_utils.packing import Plan, Split, plans_by_rank
+from data_utils.prefetch import Prefetcher
 
 
 @dataclass(frozen=True)
@@ -18,51 +20,79 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Step:
-    """One rank's micro-batches, encoded as they are reached, and counts over all ranks."""
+    """One rank's micro-batches, encoded a little ahead of their turn, and counts over all ranks."""
 
     dataset: Dataset
-    plan: list[list[int]]  # indices into `dataset`, a list per micro-batch; empty for filler
+    plan: Plan  # indices into `dataset`
     counts: dict[str, int]  # groups, tokens (scored), chosen_tokens, input_tokens
+    prefetcher: Prefetcher = field(default_factory=Prefetcher, compare=False)
+    next_plan: Plan = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.plan)
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        for indices in self.plan:
-            yield MicroBatch([self.dataset.encode(index) for index in indices or [0]], float(bool(indices)))
+        work = [indices or [self.dataset.smallest] for indices in self.plan + self.next_plan]
+        for number, indices in enumerate(self.plan):
+            self.prefetcher.start(self.dataset, work[number : number + self.prefetcher.lead])
+            groups = [self.prefetcher.take(self.dataset, index) for index in work[number]]
+            yield MicroBatch(groups, float(bool(indices)))
+
+
+def plan_step(
+    dataset: Dataset, indices: Sequence[int], split: Split, prefetcher: Prefetcher | None = None
+) -> Step:
+    positions = plans_by_rank(dataset.sizes(indices), split)[split.rank]
+    plan = [[indices[position] for position in micro_batch] for micro_batch in positions]
+    return Step(dataset, plan, dataset.counts(indices), prefetcher or Prefetcher())
 
 
 @dataclass(frozen=True)
-class Split:
-    """How a step's groups are cut up. Nothing about the step's result depends on it."""
+class Order:
+    """Endless shuffled epochs. A step depends on the seed and the step size alone, so resuming is a seek."""
 
-    batch_size: int
-    rank: int = 0
-    ranks: int = 1
+    groups: int
+    groups_per_step: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.groups / self.groups_per_step)
+
+    def __getitem__(self, position: int) -> list[int]:
+        """The groups, on all ranks, of the step that follows `position` steps."""
+        epoch, step = divmod(position, self.steps_per_epoch)
+        start = step * self.groups_per_step
+        return _epoch(self.groups, f"{self.seed}:{epoch}")[start : start + self.groups_per_step]
 
 
-def plan_step(dataset: Dataset, indices: Sequence[int], split: Split) -> Step:
-    share = list(indices[split.rank :: split.ranks])
-    largest_share = math.ceil(len(indices) / split.ranks)
-    plan = [share[start : start + split.batch_size] for start in range(0, largest_share, split.batch_size)]
-    return Step(dataset, plan, dataset.counts(indices))
+_epoch = lru_cache(maxsize=2)(shuffled)
 
 
+@dataclass
 class StepSource:
-    """Endless shuffled epochs. Step n depends on the seed and the step size alone, so resuming is a seek."""
+    dataset: Dataset
+    order: Order
+    split: Split
+    prefetcher: Prefetcher = field(default_factory=Prefetcher)
+    position: int = 0
 
-    def __init__(self, dataset: Dataset, groups_per_step: int, seed: int, split: Split) -> None:
-        self.dataset, self.groups_per_step, self.seed, self.split = dataset, groups_per_step, seed, split
-        self.steps_per_epoch = math.ceil(len(dataset) / groups_per_step)
-        self.position = 0
+    def between(self, start: int, stop: int) -> Iterator[Step]:
+        """The steps that follow `start` steps, up to step `stop`, without moving on."""
+        planned = (
+            plan_step(self.dataset, self.order[position], self.split, self.prefetcher)
+            for position in range(start, stop)
+        )
+        step = next(planned, None)
+        while step is not None:
+            following = next(planned, None)
+            yield replace(step, next_plan=following.plan if following else [])
+            step = following
 
-    def __iter__(self) -> Iterator[Step]:
-        for epoch in count(self.position // self.steps_per_epoch):
-            order = shuffled(len(self.dataset), f"{self.seed}:{epoch}")
-            first = self.position % self.steps_per_epoch * self.groups_per_step
-            for start in range(first, len(order), self.groups_per_step):
-                self.position += 1
-                yield plan_step(self.dataset, order[start : start + self.groups_per_step], self.split)
+    def up_to(self, last: int) -> Iterator[Step]:
+        for step in self.between(self.position, last):
+            self.position += 1
+            yield step
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self.position}

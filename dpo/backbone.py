@@ -11,7 +11,7 @@ from data_utils.dataset import Dataset
 from data_utils.settings import DataSettings
 from data_utils.tokens.encoding import Encoder
 from dpo.settings import ScoreSettings, TrainSettings
-from models.hardware import card_of, compute_dtype
+from models.hardware import card_of, compute_dtype, device_name
 from models.loading import load_config, load_model, load_processor
 from models.probe import choose_forward
 from models.scorer import Scorer
@@ -38,10 +38,9 @@ class Backbone:
             kind: group for data in datasets[::-1] for kind, group in data.shortest_of_each_kind().items()
         }
         choose_forward(scorer, list(by_kind.values()), self.settings.forward)
-        place = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
         log.info(
-            f"{self.settings.model_name_or_path} in {self.settings.bits} bits on {place}, computing in "
-            f"{str(self.dtype).removeprefix('torch.')} with the {scorer.forward_name} forward."
+            f"{self.settings.model_name_or_path} in {self.settings.bits} bits on {device_name(self.device)}, "
+            f"computing in {str(self.dtype).removeprefix('torch.')} with the {scorer.forward_name} forward."
         )
         return scorer
 

@@ -22,8 +22,9 @@ COMMANDS: dict[str, tuple[type[BaseModel], str]] = {
     "score": (ScoreSettings, "Write the log-probability of each answer in a file."),
 }
 OUT_OF_MEMORY = (
-    "the GPU ran out of memory. Lower --per_device_train_batch_size and raise --gradient_accumulation_steps "
-    "alike, which resumes the same run; or lower --model_max_length, --max_image_size or --frames_upbound."
+    "the GPU ran out of memory. For train, lower --token_budget or set --gradient_checkpointing True, which "
+    "resumes the same run. For score, lower --per_device_eval_batch_size. Or lower --model_max_length, "
+    "--max_image_size or --frames_upbound."
 )
 
 

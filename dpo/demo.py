@@ -37,7 +37,7 @@ RECIPE = {
     "per_device_train_batch_size": 4,
     "gradient_accumulation_steps": 1,
     "max_steps": 16,
-    "gradient_checkpointing": False,
+    "vision_cache_gib": 1,  # the held-out pictures are read before training too
     "report_to": ["none"],
 }
 

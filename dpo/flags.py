@@ -89,6 +89,8 @@ def _argument_options(field: FieldInfo) -> dict[str, Any]:
     annotation = field.annotation
     if annotation in (bool, bool | None):
         return options | {"nargs": "?", "const": True, "metavar": "True|False"}
+    if annotation == bool | Literal["auto"]:
+        return options | {"nargs": "?", "const": True, "metavar": "auto|True|False"}
     if get_origin(annotation) is dict:
         return options | {"nargs": "+", "action": "extend"}
     if type(None) in get_args(annotation):

@@ -30,7 +30,10 @@ class Health:
 
     def _check_first_update(self, metrics: dict[str, float]) -> None:
         reward = max(abs(metrics["rewards/chosen"]), abs(metrics["rewards/rejected"]))
-        if reward > FIRST_REWARD_TOLERANCE:
+        # Another run may have stored its scores from another packing, which 16 bits round differently.
+        stored = self.learner.caches.scores
+        rounded_elsewhere = stored and stored.hits and self.learner.scorer.dtype.itemsize == 2
+        if reward > FIRST_REWARD_TOLERANCE and not rounded_elsewhere:
             log.warning(
                 f"Rewards were {reward:.2g}, not 0, before the first update. This model's forward does not "
                 "repeat itself, which adds noise to the loss. --bits 32 may help."

@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState
 
 from data_utils.errors import UserError
 from models.hardware import cuda_is_usable, warn_about_unusable_card
+from models.memory import prefer_expandable_segments
 from models.settings import ModelSettings
 
 log = logging.getLogger("lora_dpo")
@@ -22,6 +23,7 @@ def join_ranks() -> PartialState:
     for name in ("DeepSpeed", "FSDP", "Megatron_LM"):
         if _is_set(f"ACCELERATE_USE_{name.upper()}"):
             raise UserError(f"{name} is not supported. Launch with a file from accelerate_configs/.")
+    prefer_expandable_segments()
     asked_for_cpu = _is_set("ACCELERATE_USE_CPU")
     on_cpu = asked_for_cpu or not cuda_is_usable()
     if on_cpu and not asked_for_cpu:
@@ -30,8 +32,12 @@ def join_ranks() -> PartialState:
 
 
 def device_of(ranks: PartialState) -> torch.device:
-    # Ranks on a CPU get "cpu:0", which tensors never report back.
-    return ranks.device if ranks.device.type == "cuda" else torch.device("cpu")
+    """As tensors report it: a card with its index, and the CPU without."""
+    if ranks.device.type == "cuda":
+        return torch.device(
+            "cuda", torch.cuda.current_device() if ranks.device.index is None else ranks.device.index
+        )
+    return torch.device("cpu")
 
 
 def with_launcher_precision(settings: Settings) -> Settings:

@@ -2,8 +2,10 @@
 
 import time
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from data_utils.steps import Step, StepSource
 from dpo.checkpoints import Checkpoints
@@ -30,8 +32,10 @@ class Run:
 
 def run_steps(run: Run) -> None:
     learner, settings, done = run.learner, run.learner.settings, run.steps.position
+    if settings.precompute_ref_log_probs:
+        _precompute_reference(run)
     _evaluate_if_due(run, done)  # the run may have stopped between a save and its evaluation
-    for number, step in enumerate(islice(run.steps, run.total_steps - done), start=done + 1):
+    for number, step in enumerate(run.steps.up_to(run.total_steps), start=done + 1):
         started, last = time.perf_counter(), number == run.total_steps
         learning_rate = learning_rate_at(number, run.total_steps, settings)
 
@@ -39,10 +43,10 @@ def run_steps(run: Run) -> None:
         grad_norm = learner.update(learning_rate)
         run.health.check(number, metrics, grad_norm)
 
-        metrics |= {"grad_norm": grad_norm, "step_seconds": time.perf_counter() - started}
+        metrics |= {"grad_norm": grad_norm, **learner.costs(), "step_seconds": time.perf_counter() - started}
         run.tracker.add_step(metrics, step.counts["input_tokens"])
         if last or number % settings.logging_steps == 0:
-            epoch = number / run.steps.steps_per_epoch
+            epoch = number / run.steps.order.steps_per_epoch
             run.tracker.log_steps(
                 number, learning_rate=learning_rate, epoch=epoch, skipped_steps=run.health.skipped
             )
@@ -55,3 +59,16 @@ def _evaluate_if_due(run: Run, step: int) -> None:
     every = run.learner.settings.eval_steps or run.total_steps
     if run.held_out is not None and step and (step % every == 0 or step == run.total_steps):
         run.tracker.log_evaluation(step, run.learner.evaluate(run.held_out))
+
+
+def _precompute_reference(run: Run) -> None:
+    """In the micro-batches that training will use, so that the scores are those it would have computed."""
+    learner, start, per_epoch = run.learner, run.steps.position, run.steps.order.steps_per_epoch
+    stop = min(run.total_steps, start + per_epoch + -start % per_epoch)  # through one whole epoch
+    quiet = not learner.accelerator.is_main_process
+    steps = tqdm(run.steps.between(start, stop), "Reference", stop - start, unit="step", disable=quiet)
+    for micro_batch in chain(chain.from_iterable(steps), run.held_out or ()):
+        if micro_batch.weight:
+            learner.reference(learner.scorer.prepare(micro_batch.groups))
+            learner.caches.flush()
+    learner.accelerator.wait_for_everyone()

@@ -7,6 +7,8 @@ import torch
 
 from dpo.settings import OptimizerSettings
 
+STATE_BYTES = {"adamw_torch": 8, "adamw_8bit": 2, "paged_adamw_8bit": 2, "paged_adamw_32bit": 8}  # per weight
+
 
 def build_optimizer(
     parameters: list[torch.nn.Parameter], settings: OptimizerSettings

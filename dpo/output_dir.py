@@ -10,12 +10,14 @@ from typing import Any, Self
 import yaml
 from filelock import FileLock, Timeout
 
+from data_utils.dataset import Dataset
 from data_utils.errors import UserError
 from data_utils.settings import SelectionSettings, SourceSettings
-from data_utils.steps import StepSource
+from data_utils.steps import Order
 from dpo import __version__
 from dpo.checkpoints import find_checkpoints
-from dpo.settings import OutputSettings, TrainSettings
+from dpo.choosing import Choice
+from dpo.settings import OutputSettings, SpeedSettings, TrainSettings
 from dpo.storage import FORMAT_VERSION, check_version, check_writable, replacing
 
 RUN_CONFIG, COMPLETED, METRICS, BAD_ROWS = "run_config.yaml", "completed", "metrics.jsonl", "bad_rows.jsonl"
@@ -26,7 +28,7 @@ PROCESSOR_FILES = ("config.json", "tokenizer*", "*processor_config.json", "chat_
 # batch by the groups in a step.
 MAY_CHANGE = {
     *(*OutputSettings.model_fields, *SourceSettings.model_fields, *SelectionSettings.model_fields),
-    *("max_steps", "num_train_epochs", "eval_steps", "gradient_checkpointing", "forward"),
+    *("max_steps", "num_train_epochs", "eval_steps", "forward", *SpeedSettings.model_fields),
     *("image_folder", "video_folder", "path_map", "video_timeout"),
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
 } - {"seed"}
@@ -39,11 +41,17 @@ class Resolved:
     data_fingerprint: str
     groups_per_step: int
     total_steps: int
+    choice: Choice | None = None  # which a resumed run keeps, so that it rounds as the unbroken one would
 
     @classmethod
-    def of(cls, settings: TrainSettings, steps: StepSource) -> Self:
-        by_epochs = max(1, math.ceil(round(settings.num_train_epochs * steps.steps_per_epoch, 6)))
-        return cls(steps.dataset.fingerprint(), steps.groups_per_step, settings.max_steps or by_epochs)
+    def of(cls, settings: TrainSettings, dataset: Dataset, order: Order) -> Self:
+        by_epochs = max(1, math.ceil(round(settings.num_train_epochs * order.steps_per_epoch, 6)))
+        return cls(dataset.fingerprint(), order.groups_per_step, settings.max_steps or by_epochs)
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> Self:
+        counts = stored["data_fingerprint"], stored["groups_per_step"], stored["total_steps"]
+        return cls(*counts, Choice(**stored["choice"]) if stored.get("choice") else None)
 
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
@@ -53,7 +61,7 @@ def read_run_config(folder: Path) -> dict[str, Any] | None:
     try:
         stored = yaml.safe_load(path.read_bytes())
         check_version(stored, path)
-        stored["resolved"] = Resolved(*(stored["resolved"][name] for name in Resolved.__annotations__))
+        stored["resolved"] = Resolved.read(stored["resolved"])
     except (yaml.YAMLError, KeyError, TypeError):
         raise UserError(
             f"{path} is damaged, or was not written by lora-dpo. Choose another folder."

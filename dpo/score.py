@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 from data_utils.dataset import Dataset
 from data_utils.errors import UserError
 from data_utils.loading import Sources
+from data_utils.prefetch import Prefetcher, prefetching
 from data_utils.settings import TokenSettings
-from data_utils.steps import Split, plan_step
+from data_utils.steps import Step
 from dpo.backbone import inspect_model
 from dpo.launch import device_of, join_ranks, with_launcher_precision
 from dpo.output_dir import read_run_config
@@ -48,13 +49,15 @@ def score(settings: ScoreSettings) -> None:
             model = load_adapter(model, settings.adapter)
     except AdapterError as error:
         raise UserError(f"--adapter {settings.adapter} {error}") from None
-    _write_scores(base.scorer_for(model, datasets), datasets[0], settings)
+    with prefetching(base.encoder) as prefetcher:
+        _write_scores(base.scorer_for(model, datasets), datasets[0], prefetcher, settings)
     log.info(f"Wrote {len(datasets[0])} lines to {settings.output}")
 
 
 @torch.no_grad()
-def _write_scores(scorer: Scorer, dataset: Dataset, settings: ScoreSettings) -> None:
-    everything = plan_step(dataset, range(len(dataset)), Split(settings.per_device_eval_batch_size))
+def _write_scores(scorer: Scorer, dataset: Dataset, prefetcher: Prefetcher, settings: ScoreSettings) -> None:
+    rows, size = range(len(dataset)), settings.per_device_eval_batch_size
+    everything = Step(dataset, [list(rows[start : start + size]) for start in rows[::size]], {}, prefetcher)
     settings.output.parent.mkdir(parents=True, exist_ok=True)
     with replacing(settings.output) as file:
         for micro_batch in tqdm(everything, desc="Scoring", unit="batch"):

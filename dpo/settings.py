@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from data_utils.settings import DataSettings, SelectionSettings, TokenSettings
 from lora_utils import LoraSettings
@@ -37,13 +37,14 @@ class OptimizerSettings(BaseModel, title="optimiser"):
 
 
 class LoopSettings(BaseModel, title="loop"):
-    per_device_train_batch_size: int = Field(2, ge=1, description="Groups in a micro-batch.")
-    gradient_accumulation_steps: int = Field(4, ge=1, description="Micro-batches in a step, on each device.")
+    per_device_train_batch_size: int = Field(
+        2, ge=1, description="Times gradient_accumulation_steps: the groups in a step, on each device."
+    )
+    gradient_accumulation_steps: int = Field(
+        4, ge=1, description="See per_device_train_batch_size. Only their product counts."
+    )
     num_train_epochs: float = Field(1.0, gt=0, description="Passes over the data.")
     max_steps: int | None = Field(None, ge=1, description="Steps to take, in place of num_train_epochs.")
-    gradient_checkpointing: bool = Field(
-        True, description="Recompute activations in backward to save memory."
-    )
     eval_steps: int | None = Field(
         None, ge=1, description="Evaluate every so many steps, and not only at the end."
     )
@@ -53,6 +54,52 @@ class LoopSettings(BaseModel, title="loop"):
     def _minus_one_is_unset(cls, steps: Any) -> Any:
         """As in transformers' launch lines."""
         return None if steps in (-1, "-1") else steps
+
+
+class SpeedSettings(BaseModel, title="speed and memory"):
+    """None of these changes the maths."""
+
+    token_budget: int | None = Field(
+        None, ge=1, description="Most tokens in a micro-batch. By default, chosen from free memory."
+    )
+    gradient_checkpointing: bool | Literal["auto"] = Field(
+        "auto", description="Recompute layers in backward. auto recomputes as few as free memory allows."
+    )
+    max_memory_gib: float | None = Field(
+        None, gt=0, description="Use no more of the device's memory than this."
+    )
+    reference_cache: bool = Field(
+        True, description="Keep reference scores on disk, for later epochs and runs."
+    )
+    precompute_ref_log_probs: bool = Field(
+        False, description="Fill the reference cache before the first step."
+    )
+    vision_cache_gib: float | None = Field(
+        None,
+        ge=0,
+        description="Disk space for vision features. By default 20 if the run reads any twice, or else 0.",
+    )
+    dataloader_num_workers: int | None = Field(
+        None,
+        ge=0,
+        description="Processes that prepare rows ahead of the step. By default 1 to 4, by free cores.",
+    )
+
+    @field_validator("gradient_checkpointing", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be auto, True or False") from None
+
+    @model_validator(mode="after")
+    def _precomputed_scores_need_the_cache(self) -> Self:
+        if self.precompute_ref_log_probs and not self.reference_cache:
+            raise ValueError(
+                "--precompute_ref_log_probs fills the cache that --reference_cache False turns off."
+            )
+        return self
 
 
 class OutputSettings(BaseModel, title="output"):
@@ -101,6 +148,7 @@ class TrainSettings(
     ObjectiveSettings,
     LoraSettings,
     LoopSettings,
+    SpeedSettings,
     OptimizerSettings,
 ):
     def model_post_init(self, context: Any) -> None:

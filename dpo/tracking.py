@@ -68,7 +68,7 @@ class Tracker:
         self._close(offline, failed=False)
 
     def add_step(self, metrics: dict[str, float], input_tokens: int) -> None:
-        self.unlogged.append(metrics)
+        self.unlogged.append(metrics | {"tokens_per_second": input_tokens / metrics["step_seconds"]})
         self.num_tokens += input_tokens
         self.bar.set_postfix_str(_headline(metrics), refresh=False)
         self.bar.update()

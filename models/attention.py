@@ -1,17 +1,21 @@
 """Attention over a packed row: a prefix sees itself, and an answer sees its prefix and itself."""
 
+import inspect
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from models.hardware import Card, attention_kernel
+from models.hardware import Card, attention_kernel, to_device
 
 SHARED_ATTENTION = "lora_dpo_shared"
+VARLEN_TAKES_FEWER_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.12
 
 
 @dataclass
@@ -29,10 +33,9 @@ class Span:
         self.causal = causal_lower_right(self.length, self.offset + self.length) if self.offset else None
 
     def mask(self, window: int | None, device: torch.device) -> Tensor | None:
-        """None for plain causal attention. Fused kernels take that and `causal`, but no dense mask."""
+        """None for plain causal attention. Fused kernels take that and a CausalBias, but no dense mask."""
         if window not in self.masks:
-            within_window = window is None or self.offset + self.length <= window
-            plain = within_window and self.pictures is None
+            plain = self.pictures is None and (window is None or self.offset + self.length <= window)
             self.masks[window] = self.causal if plain else self._dense_mask(window, device)
         return self.masks[window]
 
@@ -42,9 +45,31 @@ class Span:
         queries = keys[self.offset :].unsqueeze(1)
         sees = keys <= queries
         if self.pictures is not None:
-            pictures = self.pictures.to(device, non_blocking=True)
+            pictures = to_device(self.pictures, device)
             sees = sees | ((pictures.unsqueeze(1) == pictures) & (pictures > 0))
         return sees if window is None else sees & (queries - keys < window)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The spans as flash attention takes them: separate sequences, an answer's keys behind its prefix's."""
+
+    key_sources: Tensor  # [keys]: indices into the row
+    query_edges: Tensor  # [spans + 1]
+    key_edges: Tensor  # [spans + 1]
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(cls, spans: list[Span]) -> Self:
+        queries, keys = [span.length for span in spans], [span.offset + span.length for span in spans]
+        sources = []
+        for span, own in zip(spans, torch.arange(sum(queries)).split(queries), strict=True):
+            if span.offset == 0:
+                prefix = own
+            sources += [prefix, own] if span.offset else [own]
+        edges = [torch.tensor([0, *accumulate(lengths)], dtype=torch.int32) for lengths in (queries, keys)]
+        return cls(torch.cat(sources), edges[0], edges[1], max(queries), max(keys))
 
 
 @dataclass(frozen=True)
@@ -54,6 +79,8 @@ class Packing:
     spans: list[Span]
     dtype: torch.dtype
     card: Card | None
+    sequences: Sequences | None = None  # where one fused call may take all spans
+    windows_seen: set[int | None] = field(default_factory=set)  # for the probe
 
 
 def shared_attention(
@@ -72,18 +99,54 @@ def shared_attention(
     for name, feature in (("softcap", "soft-capping"), ("s_aux", "sinks"), ("position_bias", "biases")):
         if options.get(name) is not None:
             raise NotImplementedError(f"its attention uses {feature}")
+    packing.windows_seen.add(sliding_window)
+    # Both kernels bypass autocast.
+    query, key, value = (part.to(packing.dtype) for part in (query, key, value))
+    size = query.shape[-1]
+    if packing.sequences and size == value.shape[-1] and takes_all_spans(packing.card, packing.dtype, size):
+        return _all_spans_at_once(query, key, value, packing.sequences, scaling, sliding_window), None
+    return _span_by_span(query, key, value, packing, scaling, sliding_window), None
+
+
+def takes_all_spans(card: Card | None, dtype: torch.dtype, head_size: int) -> bool:
+    # Unlike SDPA, varlen_attn does not pad heads to a multiple of 8.
+    return attention_kernel(card, dtype, head_size, masked=False) == "flash" and head_size % 8 == 0
+
+
+def _all_spans_at_once(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float | None, window: int | None
+) -> Tensor:
+    q, k, v = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))  # [tokens, heads, size]
+    k, v = k.index_select(0, sequences.key_sources), v.index_select(0, sequences.key_sources)
+    repeats, options = q.shape[1] // k.shape[1], dict[str, Any]()
+    if repeats > 1 and VARLEN_TAKES_FEWER_KEY_HEADS:
+        options["enable_gqa"] = True
+    elif repeats > 1:
+        k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+    # Flash aligns a sequence's last query with its last key, so an answer sees all of its prefix.
+    output = varlen_attn(
+        *(q, k, v, sequences.query_edges, sequences.key_edges, sequences.most_queries, sequences.most_keys),
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0),
+        **options,
+    )
+    return cast(Tensor, output).unsqueeze(0)
+
+
+def _span_by_span(
+    query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None, window: int | None
+) -> Tensor:
+    # The backward of split() is one cat, where that of each slice would fill a whole row.
     lengths = [span.length for span in packing.spans]
-    # causal_lower_right bypasses autocast, hence the cast. The backward of split() is one cat, where
-    # that of each slice would fill a whole row.
-    queries, keys, values = (part.to(packing.dtype).split(lengths, dim=2) for part in (query, key, value))
+    queries, keys, values = (part.split(lengths, dim=2) for part in (query, key, value))
     outputs = []
     for span, q, k, v in zip(packing.spans, queries, keys, values, strict=True):
         if span.offset == 0:
             prefix_k, prefix_v = k, v
         else:
             k, v = torch.cat([prefix_k, k], dim=2), torch.cat([prefix_v, v], dim=2)
-        outputs.append(_attend(q, k, v, span.mask(sliding_window, q.device), scaling, packing.card))
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+        outputs.append(_attend(q, k, v, span.mask(window, q.device), scale, packing.card))
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
 def _attend(

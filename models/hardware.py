@@ -24,12 +24,27 @@ class Card:
 
     capability: tuple[int, int]
     has_flash: bool = True  # torch's Windows builds lack the flash kernel
+    has_varlen: bool = True  # whether flash may take many sequences in one call; the probe can withdraw it
 
 
 def card_of(device: torch.device) -> Card | None:
     if device.type != "cuda":
         return None
     return Card(torch.cuda.get_device_capability(device), torch.backends.cuda.is_flash_attention_available())
+
+
+def device_name(device: torch.device) -> str:
+    """The kind of device, which decides the kernels, and so the rounding."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"the CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for the card, which a copy from pageable memory may do even when asked not to."""
+    if device.type == "cuda" and tensor.is_cpu and torch.cuda.is_available():
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def compute_dtype(card: Card | None, settings: ModelSettings, model_type: str) -> torch.dtype:

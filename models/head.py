@@ -1,26 +1,33 @@
 """From hidden states or logits to a few fp32 numbers per token, a chunk of tokens at a time."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-CHUNK_LOGITS = 2**25  # 128 MiB in fp32
+# Fewer rows, and a card spends longer reading the head's weights than multiplying by them.
+CHUNK_TOKENS = 256
+BLOCK_TOKENS = 64  # of a chunk, so many at a time are held in fp32
+# Lifts a large vocabulary's small probabilities out of fp16's underflow. A power of two changes no rounding.
+SLOPE_SCALE = 256.0
 
-# (logits [tokens, vocabulary], their log-softmax, targets [tokens]) -> [tokens], without gradient
-STATISTICS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
-    "mean_logit": lambda logits, logps, targets: logits.mean(-1),
-    "entropy": lambda logits, logps, targets: torch.special.entr(logps.exp()).sum(-1),
-    "is_top_token": lambda logits, logps, targets: (logits.argmax(-1) == targets).float(),
+# (logits [tokens, vocabulary], their log-softmax, its exponential, targets [tokens]) -> [tokens]
+STATISTICS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]] = {
+    "mean_logit": lambda logits, logps, ps, targets: logits.mean(-1, dtype=torch.float32),
+    "entropy": lambda logits, logps, ps, targets: -(ps * logps).nansum(-1),
+    "is_top_token": lambda logits, logps, ps, targets: (logits.argmax(-1) == targets).float(),
 }
 
 
 def apply_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """[tokens, hidden] -> [tokens, vocabulary], with what some families do after the projection."""
     config = model.config.get_text_config()
-    logits = model.get_output_embeddings()(hidden)
+    head = model.get_output_embeddings()
+    if torch.is_grad_enabled() and any(weight.requires_grad for weight in head.parameters()):
+        raise NotImplementedError("its LM head trains, but chunks pass gradients to the hidden states only")
+    logits = head(hidden)
     if scale := getattr(config, "logit_scale", None):
         logits = logits * scale
     if divisor := getattr(config, "logits_scaling", None):
@@ -31,24 +38,53 @@ def apply_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
 
 
 def score_tokens(
-    states: Tensor,
-    to_logits: Callable[[Tensor], Tensor],
-    targets: Tensor,
-    vocabulary: int,
-    statistics: Sequence[str],
+    states: Tensor, to_logits: Callable[[Tensor], Tensor], targets: Tensor, statistics: Sequence[str]
 ) -> dict[str, Tensor]:
-    """states [tokens, *], targets [tokens] -> "logps" and each statistic, [tokens] each."""
+    """states [tokens, *], targets [tokens] -> "logps" and, without gradient, each statistic: [tokens] each.
 
-    def score(states: Tensor, targets: Tensor) -> list[Tensor]:
-        logits = to_logits(states).float()
-        logps = logits.log_softmax(-1)
-        chosen = logps.gather(1, targets.unsqueeze(1)).squeeze(1)
-        with torch.no_grad():
-            return [chosen, *(STATISTICS[name](logits, logps, targets) for name in statistics)]
+    A token's log-probability depends on its own state alone. So its slope can be taken while the chunk's
+    logits exist, and backward only scales the slopes: logits are neither kept nor computed again.
+    """
+    with_slopes = states.requires_grad and torch.is_grad_enabled()
+    chunks = [
+        _score_chunk(part.requires_grad_(with_slopes), to_logits, wanted, statistics)
+        for part, wanted in zip(states.detach().split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
+    ]
+    scores = {name: torch.cat([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])}
+    if with_slopes:
+        scores["logps"] = _WithSlopes.apply(states, scores["logps"], scores.pop("slopes"))
+    return scores
 
-    size = max(1, CHUNK_LOGITS // vocabulary)
-    *earlier, last = zip(states.split(size), targets.split(size), strict=True)
-    # Backward starts with the last chunk, so that one keeps its logits and only the others recompute.
-    chunks = [checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier]
-    chunks.append(score(*last))
-    return {name: torch.cat(parts) for name, *parts in zip(["logps", *statistics], *chunks, strict=True)}
+
+def _score_chunk(
+    states: Tensor, to_logits: Callable[[Tensor], Tensor], targets: Tensor, statistics: Sequence[str]
+) -> dict[str, Tensor]:
+    logits = to_logits(states)
+    blocks = zip(logits.detach().split(BLOCK_TOKENS), targets.split(BLOCK_TOKENS), strict=True)
+    pulls = torch.empty_like(logits) if states.requires_grad else None  # d log p / d logits
+    results = []
+    for number, (block, wanted) in enumerate(blocks):
+        logps, column = block.log_softmax(-1, dtype=torch.float32), wanted.unsqueeze(1)
+        result = {"logps": logps.gather(1, column).squeeze(1)}
+        if statistics or pulls is not None:
+            ps = logps.exp()
+            result |= {name: STATISTICS[name](block, logps, ps, wanted) for name in statistics}
+        if pulls is not None:
+            ps.scatter_(1, column, result["logps"].expm1().unsqueeze(1))
+            torch.mul(ps, -SLOPE_SCALE, out=pulls.narrow(0, number * BLOCK_TOKENS, len(block)))
+        results.append(result)
+    scores = {name: torch.cat([result[name] for result in results]) for name in results[0]}
+    return scores if pulls is None else scores | {"slopes": torch.autograd.grad(logits, states, pulls)[0]}
+
+
+class _WithSlopes(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, states: Tensor, logps: Tensor, slopes: Tensor) -> Tensor:
+        context.save_for_backward(slopes)
+        return logps.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (slopes,) = context.saved_tensors
+        scales = (gradient / SLOPE_SCALE).unsqueeze(1)
+        return torch.mul(slopes, scales, out=torch.empty_like(slopes)), None, None

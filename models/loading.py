@@ -1,7 +1,6 @@
 """A model from the hub or a folder: first what is small and can be checked, then the weights."""
 
 import copy
-import hashlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,6 @@ from data_utils.errors import UserError, first_line
 from models.settings import ModelSettings
 
 log = logging.getLogger("lora_dpo")
-
-WEIGHT_SAMPLES = 256
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -83,31 +80,17 @@ def load_model(
     return model.requires_grad_(False)
 
 
-def enable_gradient_checkpointing(model: PreTrainedModel) -> None:
-    if not model.supports_gradient_checkpointing:
-        raise UserError(f"{type(model).__name__} cannot recompute. Set --gradient_checkpointing False.")
-    # 8-bit layers hold on to their inputs in a way that only the reentrant kind can free.
-    reentrant = getattr(model, "is_loaded_in_8bit", False)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    # That added hooks which the other kind does not need, and which make the frozen tower keep a graph.
-    model.disable_input_require_grads()
-    if reentrant:
-        model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model's modules and shapes, with no weights."""
+    with torch.device("meta"):
+        return _auto_class(config).from_config(copy.deepcopy(config))
 
 
-def weights_identity(name: str) -> str:
-    """From samples of the loaded model's weight files, so that it is the same on any device."""
+def weight_files(name: str) -> list[Path]:
+    """Of a model that has been loaded."""
     folder = Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent
-    files = [path for path in folder.glob("*.safetensors") if "adapter" not in path.name] or folder.glob(
-        "*.bin"
-    )
-    digest = hashlib.sha256()
-    for path in sorted(files):
-        with path.open("rb") as file:
-            for sample in range(WEIGHT_SAMPLES):
-                file.seek(path.stat().st_size * sample // WEIGHT_SAMPLES)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
+    files = [path for path in folder.glob("*.safetensors") if "adapter" not in path.name]
+    return sorted(files or folder.glob("*.bin"))
 
 
 def _auto_class(config: PreTrainedConfig) -> Any:
@@ -139,15 +122,14 @@ def _quantisation(settings: ModelSettings, config: PreTrainedConfig, dtype: torc
         bnb_4bit_quant_type=settings.quant_type,
         bnb_4bit_use_double_quant=settings.double_quant,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=_layers_outside_decoder(config),
+        llm_int8_skip_modules=layers_outside_decoder(config),
     )
     return {"quantization_config": quantization_config}
 
 
-def _layers_outside_decoder(config: PreTrainedConfig) -> list[str]:
+def layers_outside_decoder(config: PreTrainedConfig) -> list[str]:
     """The LM head, and the linear layers of the vision tower and the projector."""
-    with torch.device("meta"):
-        skeleton = _auto_class(config).from_config(copy.deepcopy(config))
+    skeleton = skeleton_of(config)
     sizes = [(weight.numel(), weight.dim() == 3) for weight in skeleton.get_decoder().parameters()]
     if (fused := sum(size for size, stacked in sizes if stacked) / sum(size for size, _ in sizes)) > 0.2:
         log.warning(

@@ -27,6 +27,10 @@ ROUNDING = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}
 def choose_forward(scorer: Scorer, samples: list[EncodedGroup], wanted: str) -> None:
     """Set the scorer's forward, given --forward and a few real groups."""
     objection = "" if wanted == "concatenated" else objection_to_shared(scorer, samples)
+    if objection and scorer.card and scorer.card.has_varlen:
+        scorer.card, fused_objection = replace(scorer.card, has_varlen=False), objection
+        if not (objection := objection_to_shared(scorer, samples)):
+            log.warning(f"Attention runs span by span. One fused call does not work here: {fused_objection}.")
     if objection and wanted == "shared":
         raise UserError(f"--forward shared cannot score this model: {objection}. Use --forward auto.")
     if objection:
@@ -102,7 +106,7 @@ def _unseen_window(scorer: Scorer, row: PackedRow) -> str:
     if getattr(config, "attention_chunk_size", None):
         return "its attention works in chunks"
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if slides and getattr(config, "sliding_window", None) and set(row.packing.spans[0].masks) <= {None}:
+    if slides and getattr(config, "sliding_window", None) and row.packing.windows_seen <= {None}:
         return "its sliding window does not reach the attention function"
     return ""
 

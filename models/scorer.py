@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from data_utils.groups import UNSCORED, EncodedGroup
-from models.attention import SHARED_ATTENTION
+from models.attention import SHARED_ATTENTION, Packing, Sequences
 from models.concatenated import PaddedRows, concatenated_logits, pad_rows
-from models.hardware import Card
+from models.hardware import Card, to_device
 from models.head import apply_head, score_tokens
 from models.settings import Forward
 from models.shared import PackedRow, pack, shared_hidden_states
-from models.vision import FeatureCache
+from models.tensor_cache import TensorCache
 
 
 @dataclass
@@ -30,9 +30,14 @@ class Batch:
     slots: Tensor  # [scored tokens]: each one's index in the flattened results
     turns: Tensor  # [G, K, L]: the assistant turn, or UNSCORED past an answer's or a group's end
     ranks: Tensor  # [G, K]: how many answers are better, or -1 past a group's end
+    groups: list[EncodedGroup]
 
     def to(self, device: torch.device) -> Self:
         return _moved(self, device)
+
+    def laid_out(self, values: Tensor) -> Tensor:
+        """[scored tokens] -> [G, K, L], with 0 where nothing is scored."""
+        return values.new_zeros(self.turns.numel()).index_copy(0, self.slots, values).view_as(self.turns)
 
 
 class Scorer(nn.Module):
@@ -40,7 +45,7 @@ class Scorer(nn.Module):
         """`model` is a transformers model, bare or inside a PeftModel."""
         super().__init__()
         self.model, self.dtype, self.card = model, dtype, card
-        self.feature_cache = FeatureCache()
+        self.feature_cache: TensorCache | None = None
         self.stock_attention = self._text_config._attn_implementation
         self.use("concatenated")
         self.train()
@@ -94,7 +99,7 @@ class Scorer(nn.Module):
             turns[g, k, : len(scored)] = torch.tensor([answer.turns[index] for index in scored])
             targets += [answer.ids[index] for index in scored]
         slots = (turns != UNSCORED).flatten().nonzero().squeeze(1)
-        return Batch(inputs, torch.tensor(targets), slots, turns, ranks)
+        return Batch(inputs, torch.tensor(targets), slots, turns, ranks, groups)
 
     def prepare(self, groups: list[EncodedGroup]) -> Batch:
         return self.collate(groups).to(self.stock_model.device)
@@ -111,20 +116,17 @@ class Scorer(nn.Module):
                 to_logits: Any = partial(apply_head, model)
             else:
                 states, to_logits = concatenated_logits(model, batch.inputs), nn.Identity()
-            scores = score_tokens(states, to_logits, batch.targets, self._text_config.vocab_size, statistics)
-        empty = torch.zeros_like(batch.turns, dtype=torch.float32).flatten()
-        return {
-            name: empty.index_copy(0, batch.slots, flat).view_as(batch.turns) for name, flat in scores.items()
-        }
+            scores = score_tokens(states, to_logits, batch.targets, statistics)
+        return {name: batch.laid_out(values) for name, values in scores.items()}
 
 
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
-        return value.to(device, non_blocking=True)
+        return to_device(value, device)
     if isinstance(value, list):
         return [_moved(item, device) for item in value]
     if isinstance(value, dict):
         return {name: _moved(item, device) for name, item in value.items()}
-    if isinstance(value, Batch | PackedRow | PaddedRows):
+    if isinstance(value, Batch | PackedRow | PaddedRows | Packing | Sequences):
         return dataclasses.replace(value, **_moved(vars(value), device))
     return value

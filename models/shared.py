@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from data_utils.groups import EncodedGroup
-from models.attention import Packing, Span
+from models.attention import Packing, Sequences, Span
 from models.hardware import Card
-from models.vision import FeatureCache, Features, as_embeddings, modalities, only_embeddings
+from models.tensor_cache import TensorCache
+from models.vision import Features, as_embeddings, features_of, modalities, only_embeddings
 
 
 @dataclass
@@ -56,20 +57,21 @@ def pack(
             steps = torch.arange(next_position, next_position + len(answer.ids))
             positions.append(steps.expand(*prefix_positions.shape[:-1], -1))
             spans.append(Span(len(answer.ids), offset=len(group.prefix)))
+    fusable = card is not None and card.has_varlen and all(span.pictures is None for span in spans)
     return PackedRow(
         input_ids=torch.tensor([ids]),
         position_ids=torch.cat(positions, dim=-1),
         media_slots={modality: torch.tensor(slots) for modality, slots in media_slots.items()},
         predictors=torch.tensor(predictors),
-        packing=Packing(spans, dtype, card),
+        packing=Packing(spans, dtype, card, Sequences.of(spans) if fusable else None),
         with_media=[group for group in groups if group.media],
     )
 
 
-def shared_hidden_states(model: PreTrainedModel, row: PackedRow, cache: FeatureCache) -> Tensor:
+def shared_hidden_states(model: PreTrainedModel, row: PackedRow, cache: TensorCache | None) -> Tensor:
     """[scored tokens, hidden]: the last layer's states from which the scored tokens are predicted."""
     if row.with_media and row.features is None:
-        row.features = cache.features(model, row.with_media)
+        row.features = features_of(model, row.with_media, cache)
     output = model.base_model(
         **_tokens_and_media(model, row),
         position_ids=row.position_ids,

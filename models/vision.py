@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from data_utils.groups import EncodedGroup
+from models.hardware import to_device
+from models.tensor_cache import TensorCache
 
 # The field by which a model takes each modality. Some (SmolVLM2) take a video's frames as images.
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -18,47 +20,35 @@ TOWER_INTERNALS = ("last_hidden_state", "hidden_states", "attentions")
 Features = dict[str, Any]  # by modality, the output of get_image_features or get_video_features
 
 
-class FeatureCache:
-    """Keeps features on the device until its budget is spent. Evicting would not help: epochs are cycles."""
+def features_of(model: PreTrainedModel, groups: list[EncodedGroup], cache: TensorCache | None) -> Features:
+    """Those of all the groups' media, in order. The tower takes a group at a time, to bound its memory."""
+    known: dict[str, Any] = {}
+    for key, group in {group.media_key: group for group in groups}.items():
+        known[key] = cache and cache.get(key, model.device)
+        if not known[key]:
+            known[key] = _encode(model, group)
+            if cache:
+                cache.put(key, known[key])
+    joined = {}
+    for modality in PIXELS:
+        outputs = [known[group.media_key][modality] for group in groups if modality in modalities(group)]
+        if outputs:
+            joined[modality] = BaseModelOutputWithPooling()
+            for name in outputs[0]:
+                joined[modality][name] = _join([output[name] for output in outputs])
+    return joined
 
-    def __init__(self, budget_bytes: int = 0) -> None:
-        self.free_bytes = budget_bytes
-        self.stored: dict[str, Features] = {}
 
-    def features(self, model: PreTrainedModel, groups: list[EncodedGroup]) -> Features:
-        """Those of all the groups' media, in order."""
-        known = dict(self.stored)
-        for group in groups:
-            if group.media_key not in known:
-                known[group.media_key] = self._encode(model, group)
-        joined = {}
-        for modality in PIXELS:
-            outputs = [
-                known[group.media_key][modality] for group in groups if modality in known[group.media_key]
-            ]
-            if outputs:
-                joined[modality] = type(outputs[0])(
-                    **{name: _join([o[name] for o in outputs]) for name in outputs[0]}
-                )
-        return joined
-
-    @torch.no_grad()
-    def _encode(self, model: PreTrainedModel, group: EncodedGroup) -> Features:
-        features = {}
-        for modality in modalities(group):
-            encode = getattr(model.base_model, f"get_{modality}_features")
-            fields = {
-                name: value
-                for name, value in group.media.items()
-                if name in inspect.signature(encode).parameters
-            }
-            output = encode(**media_on_device(fields, model), return_dict=True)
-            features[modality] = type(output)(**{k: v for k, v in output.items() if k not in TOWER_INTERNALS})
-        size = sum(leaf.nbytes for leaf in tree_leaves(features) if isinstance(leaf, Tensor))
-        if size <= self.free_bytes:
-            self.stored[group.media_key] = features
-            self.free_bytes -= size
-        return features
+@torch.no_grad()
+def _encode(model: PreTrainedModel, group: EncodedGroup) -> dict[str, dict[str, Any]]:
+    features = {}
+    for modality in modalities(group):
+        encode = getattr(model.base_model, f"get_{modality}_features")
+        wanted = inspect.signature(encode).parameters
+        fields = {name: value for name, value in group.media.items() if name in wanted}
+        output = encode(**media_on_device(fields, model), return_dict=True)
+        features[modality] = {name: value for name, value in output.items() if name not in TOWER_INTERNALS}
+    return features
 
 
 def modalities(group: EncodedGroup) -> list[str]:
@@ -67,7 +57,7 @@ def modalities(group: EncodedGroup) -> list[str]:
 
 def media_on_device(media: dict[str, Any], model: PreTrainedModel) -> dict[str, Any]:
     def move(name: str, value: Tensor) -> Tensor:
-        value = value.to(model.device, non_blocking=True)
+        value = to_device(value, model.device)
         return value.to(model.dtype) if name in PIXELS.values() else value
 
     return {name: move(name, value) if isinstance(value, Tensor) else value for name, value in media.items()}

@@ -6,7 +6,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 from tests import tiny
-from tests.helpers import pairs, write_rows
+from tests.helpers import HELD, pairs, write_rows
 
 
 def pytest_addoption(parser):
@@ -30,6 +30,7 @@ def isolated(request, monkeypatch, tmp_path_factory):
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     yield
+    HELD.close()
     AcceleratorState._reset_state(reset_partial_state=True)
     log = logging.getLogger("lora_dpo")  # which the command line takes over
     log.handlers, log.propagate = [], True

@@ -16,6 +16,7 @@ from accelerate import PartialState
 from PIL import Image
 from safetensors.torch import load_file
 
+from data_utils.disk_cache import DiskCache
 from data_utils.loading import Sources
 from data_utils.settings import DataSettings, SelectionSettings
 from data_utils.tokens.encoding import Encoder
@@ -25,14 +26,17 @@ from dpo.settings import TrainSettings
 from dpo.train import prepare_run
 from lora_utils import attach_adapter
 from models.hardware import card_of
-from models.loading import enable_gradient_checkpointing
+from models.recomputation import recomputable_layers, recompute_first
 from models.scorer import Scorer
+from models.tensor_cache import TensorCache
 
 ROOT = Path(__file__).resolve().parent.parent
 PUBLIC_DATA = ROOT.parent / "shared" / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+HELD = ExitStack()  # the workers and locks of `start_run`, until the test ends
+COSTS = ("step_seconds", "tokens_per_second", "peak_memory_gib", "time/")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
@@ -43,6 +47,12 @@ def write_rows(path, rows):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def learning_metrics(folder):
+    """A run's metrics, without those of time and memory."""
+    lines = read_lines(folder / "metrics.jsonl")
+    return [{name: value for name, value in line.items() if not name.startswith(COSTS)} for line in lines]
 
 
 def draw(path, size=(40, 40), seed=0):
@@ -183,15 +193,19 @@ def load_scorer(model, data, device="cpu", **changes):
     torch.manual_seed(0)
     adapted = attach_adapter(weights, settings)
     if settings.gradient_checkpointing:
-        enable_gradient_checkpointing(weights)
+        recompute_first(weights, len(recomputable_layers(weights)))
     scorer = Scorer(adapted, backbone.dtype, card_of(backbone.device))
     randomise_adapter(scorer)
     return scorer, [dataset.encode(index) for index in range(len(dataset))]
 
 
+def feature_cache():
+    return TensorCache(DiskCache("features", 2**24), "test")
+
+
 def start_run(model, data, **changes):
     """A run that is ready for its first step."""
-    return prepare_run(settings_for(model, data, **changes), PartialState(cpu=True), ExitStack())
+    return prepare_run(settings_for(model, data, **changes), PartialState(cpu=True), HELD)
 
 
 def gradients(module):

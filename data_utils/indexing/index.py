@@ -13,7 +13,7 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from data_utils.cache import cache_folder
+from data_utils.cache import cache_root, temporary_folder, warn_unwritable
 from data_utils.errors import RowError, UserError
 from data_utils.groups import Origin
 from data_utils.indexing.records import SCHEMA, Examiner, unpack_group
@@ -39,7 +39,25 @@ def load_index(parts: list[Part], selection: Selection, examiner: Examiner) -> t
     key = _digest(
         [_code_version(), Path.cwd(), [part.identity() for part in parts], settings, selection, encoder]
     )
-    path = cache_folder("index") / f"{source}-{key}.arrow"
+    name = f"{source}-{key}.arrow"
+    try:
+        return _index_at(cache_root() / "index" / name, parts, selection, examiner)
+    except OSError as error:
+        warn_unwritable(error)
+    try:
+        return _index_at(temporary_folder() / name, parts, selection, examiner)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the data's index to the cache or to a temporary folder: {error}. "
+            "Make room, or set LORA_DPO_CACHE."
+        ) from None
+
+
+def _index_at(
+    path: Path, parts: list[Part], selection: Selection, examiner: Examiner
+) -> tuple[pa.Table, Path]:
+    source = path.name.partition("-")[0]
+    path.parent.mkdir(parents=True, exist_ok=True)
     # Ranks, and runs that share a cache, wait for whichever came first.
     with FileLock(path.with_name(f"{source}.lock")):
         table = None if examiner.decode_video else _open(path)
@@ -83,10 +101,6 @@ def _build(path: Path, rows: Iterator[tuple[Origin, Any, bool]], examiner: Exami
                 file.write_batch(batch)
                 bar.update(len(batch))
         aside.replace(path)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write the index {path}: {error}. Make room, or set LORA_DPO_CACHE."
-        ) from None
     finally:
         aside.unlink(missing_ok=True)
     return pa.ipc.open_file(pa.memory_map(str(path))).read_all()

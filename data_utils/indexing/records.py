@@ -36,6 +36,7 @@ SCHEMA = pa.schema(
         "kinds": pa.int8(),  # 1 for pictures, plus 2 for video
         # Lengths are in tokens, or in characters where there is no model.
         "prefix_length": pa.int32(),
+        "media_length": pa.int32(),  # the part of it that pictures and video take
         "answer_lengths": pa.list_(pa.int32()),
         "scored_tokens": pa.list_(pa.int32()),
         "ranks": pa.list_(pa.int16()),
@@ -114,6 +115,7 @@ class Examiner:
         tokens = encoder.tokenize(group)
         return {
             "prefix_length": tokens.prefix_length,
+            "media_length": tokens.prefix_length - len(tokens.prefix) + len(group.media),
             "answer_lengths": [len(answer.ids) for answer in tokens.answers],
             "scored_tokens": [len(answer.turns) - answer.turns.count(UNSCORED) for answer in tokens.answers],
             "notes": tokens.notes,
@@ -177,7 +179,8 @@ def _character_lengths(group: Group) -> Record:
     scored = [
         length([message for message in answer if message["role"] == "assistant"]) for answer in group.answers
     ]
-    return {"prefix_length": length(placed_prompt(group)), "answer_lengths": answers, "scored_tokens": scored}
+    prefix = length(placed_prompt(group))
+    return {"prefix_length": prefix, "media_length": 0, "answer_lengths": answers, "scored_tokens": scored}
 
 
 def _content_key(media: Media) -> list[Any]:

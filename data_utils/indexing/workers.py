@@ -1,11 +1,8 @@
 """Examining rows on all cores, in order, with only a few chunks in memory at a time."""
 
-import gc
-import os
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any
@@ -15,6 +12,7 @@ import pyarrow as pa
 from data_utils.errors import UserError
 from data_utils.groups import Origin
 from data_utils.indexing.records import Examiner
+from data_utils.processes import start_workers, usable_cores, with_tool
 from data_utils.reading.row_media import COLUMNS
 from data_utils.reading.rows import column_name
 
@@ -26,25 +24,21 @@ MEDIA_COST = 32  # of a row with media; one without costs 1
 CHUNK_CHARACTERS = 2**23
 MEDIA_COLUMNS = {*COLUMNS["image"], *COLUMNS["video"]}
 
-_examiner: Examiner
-
 
 def examine_all(rows: Iterable[tuple[Origin, Any, bool]], examiner: Examiner) -> Iterator[pa.RecordBatch]:
     chunks = _chunks(rows)
     first = list(islice(chunks, 2))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(cores, MOST_WORKERS)
+    workers = min(usable_cores(), MOST_WORKERS)
     if len(first) < 2 or workers == 1:
         yield from map(examiner.batch, chain(first, chunks))
         return
     yield examiner.batch(first[0][:1])  # what this imports and compiles, the workers then share
     first[0] = first[0][1:]
-    gc.freeze()  # or each worker's collector would touch, and so copy, every object that it inherits
-    pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(examiner,))
+    pool = start_workers(workers, examiner)
     pending: deque[Future[pa.RecordBatch]] = deque()
     try:
         for chunk in chain(first, chunks):
-            pending.append(pool.submit(_examine, chunk))
+            pending.append(pool.submit(with_tool, Examiner.batch, chunk))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -52,7 +46,6 @@ def examine_all(rows: Iterable[tuple[Origin, Any, bool]], examiner: Examiner) ->
         raise UserError("A process that checks rows was killed, perhaps for want of memory.") from None
     finally:
         pool.shutdown(cancel_futures=True)
-        gc.unfreeze()
 
 
 def _chunks(rows: Iterable[tuple[Origin, Any, bool]]) -> Iterator[Chunk]:
@@ -69,14 +62,3 @@ def _chunks(rows: Iterable[tuple[Origin, Any, bool]]) -> Iterator[Chunk]:
             chunk, cost, characters = [], 0, 0
     if chunk:
         yield chunk
-
-
-def _start_worker(examiner: Examiner) -> None:
-    global _examiner
-    _examiner = examiner
-    if "torch" in sys.modules:  # its threads do not survive a fork, and each worker has one core anyway
-        sys.modules["torch"].set_num_threads(1)
-
-
-def _examine(chunk: Chunk) -> pa.RecordBatch:
-    return _examiner.batch(chunk)

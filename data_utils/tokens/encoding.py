@@ -12,7 +12,7 @@ from data_utils.errors import RowError
 from data_utils.groups import UNSCORED, EncodedAnswer, EncodedGroup, Group
 from data_utils.settings import DataSettings
 from data_utils.tokens.chat import Chat
-from data_utils.tokens.processing import MediaProcessor
+from data_utils.tokens.processing import MediaProcessor, media_key
 from data_utils.tokens.rendering import Rendered, generation_prompt, left_out, render
 from data_utils.tokens.shortening import Shortener
 
@@ -227,7 +227,7 @@ class Encoder:
 
     def _with_media(self, encoded: EncodedGroup, context: str, group: Group) -> EncodedGroup:
         """Swap in the processor's version of the prefix, so that it runs once for all answers."""
-        fields, key = self.media.process(context, group)
+        fields = self.media.process(context, group)
         expanded, plain = fields.pop("input_ids")[0].tolist(), self._ids([context], False)[0]
         bos = self.bos if encoded.prefix[:1] == self.bos and plain[:1] != self.bos else []
         # The context's last tokens are not in the prefix if they fused with an answer's first.
@@ -240,9 +240,8 @@ class Encoder:
         fields.pop("attention_mask", None)
         names = [name for name in TOKEN_FIELDS if name in fields]
         token_fields = {name: [0] * len(bos) + fields.pop(name)[0, :end].tolist() for name in names}
-        return replace(
-            encoded, prefix=bos + expanded[:end], token_fields=token_fields, media=fields, media_key=key
-        )
+        prefix, key = bos + expanded[:end], media_key(fields)
+        return replace(encoded, prefix=prefix, token_fields=token_fields, media=fields, media_key=key)
 
 
 def _common_length(left: list[int], right: list[int]) -> int:

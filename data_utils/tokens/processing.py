@@ -55,15 +55,12 @@ class MediaProcessor:
             self._lengths[sizes, shapes] = len(fields["input_ids"][0])
         return self._lengths[sizes, shapes]
 
-    def process(self, text: str, group: Group) -> tuple[dict[str, Any], str]:
-        """The processor's fields for `text` and the group's media, and a hash of the pixels."""
+    def process(self, text: str, group: Group) -> dict[str, Any]:
+        """The processor's fields for `text` and the group's media."""
         pictures = [load_picture(media) for media in group.media_of("image")]
         pictures = [picture.resize(self._given_size(picture.size)) for picture in pictures]
         clips = [read_clip(media, self.settings, decode=True) for media in group.media_of("video")]
-        digest = hashlib.sha256()
-        for pixels in map(np.asarray, [*pictures, *(clip.frames for clip in clips)]):
-            digest.update(repr(pixels.shape).encode() + pixels.tobytes())
-        return self._run(text, pictures, clips), digest.hexdigest()
+        return self._run(text, pictures, clips)
 
     def _given_size(self, size: Size) -> Size:
         return bounded_size(size, self.longest_edge, self.settings.max_pixels)
@@ -85,6 +82,17 @@ class MediaProcessor:
             raise RowError("this model cannot take pictures and video in one prompt.")
         fields.pop("video_metadata", None)
         return fields
+
+
+def media_key(fields: dict[str, Any]) -> str:
+    """A hash of what the model is given, so it follows both the media's content and all preprocessing."""
+    digest = hashlib.sha256()
+    for name, value in sorted(fields.items()):
+        for item in value if isinstance(value, list) else [value]:
+            array = np.ascontiguousarray(item)
+            digest.update(f"{name} {array.dtype} {array.shape}".encode())
+            digest.update(array.data)
+    return digest.hexdigest()
 
 
 def _metadata(clip: Clip) -> dict[str, Any]:

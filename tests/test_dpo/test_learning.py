@@ -11,7 +11,8 @@ from peft import PeftModel
 from torch.testing import assert_close
 
 import dpo.learner
-from data_utils.steps import Split, plan_step
+from data_utils.packing import Split
+from data_utils.steps import plan_step
 from dpo.objectives import Sum
 from models.generation import generate
 from tests import tiny
@@ -61,7 +62,7 @@ def test_the_loss_starts_at_ln_2_and_falls(tiny_model, data, tmp_path, capsys, f
 def test_gradients_survive_a_reference_pass_an_evaluation_and_generation(llama, data, monkeypatch, bits):
     # As on a CPU with AVX-512 bf16, where bitsandbytes repacks 4-bit weights at the first chance.
     monkeypatch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: True)
-    run = start_run(llama, data, bits=bits)
+    run = start_run(llama, data, bits=bits, reference_cache=False)
     scorer, dataset = run.learner.scorer, run.steps.dataset
     randomise_adapter(scorer)
     batch = scorer.prepare([dataset.encode(0), dataset.encode(5)])
@@ -72,7 +73,7 @@ def test_gradients_survive_a_reference_pass_an_evaluation_and_generation(llama, 
 
     before, reference = gradient(), run.learner.reference(batch)
     assert_close(gradient(), before, atol=0, rtol=0)
-    run.learner.evaluate(plan_step(dataset, range(3), Split(2)))
+    run.learner.evaluate(plan_step(dataset, range(3), Split(100)))
     assert_close(gradient(), before, atol=0, rtol=0)
     generate(scorer, dataset.encoder.encode_prompt(dataset.group(0)), max_new_tokens=3)
     scorer.eval()
@@ -94,7 +95,7 @@ def test_4_bit_gradients_are_those_of_the_dequantised_weights(llama, data):
             )
     for run in (quantised, plain):
         randomise_adapter(run.learner.scorer)
-        run.learner.accumulate(next(iter(run.steps)))
+        run.learner.accumulate(next(run.steps.up_to(1)))
     assert_close(gradients(quantised.learner.scorer), gradients(plain.learner.scorer), atol=1e-4, rtol=0)
 
 
@@ -113,8 +114,8 @@ def test_a_steps_loss_is_the_formula_on_the_scores_of_policy_and_reference(llama
 
 def test_clipping_bounds_the_gradient_and_0_turns_it_off(llama, data):
     for limit in (0.01, 0):
-        run = start_run(llama, data, max_grad_norm=limit)
-        run.learner.accumulate(next(iter(run.steps)))
+        run = start_run(llama, data, max_grad_norm=limit, output_dir=data.parent / str(limit))
+        run.learner.accumulate(next(run.steps.up_to(1)))
         norm = run.learner.update(1e-3)
         means = [state["exp_avg"] for state in run.learner.optimizer.state.values()]
         assert norm > 0.1
@@ -233,4 +234,4 @@ def test_running_out_of_memory_names_the_flags_that_help(llama, data, monkeypatc
 
     spoil_objective(monkeypatch, exhausted)
     assert train(llama, data) == 1
-    assert "Lower --per_device_train_batch_size" in capsys.readouterr().err
+    assert "lower --token_budget" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from dpo.learner import Learner
 from dpo.optimizer import build_optimizer, restore_optimizer
 from dpo.output_dir import locked
 from dpo.settings import OptimizerSettings
-from tests.helpers import DEVICES, adapter_weights, pairs, read_lines, snapshot, train, write_rows
+from tests.helpers import DEVICES, adapter_weights, learning_metrics, pairs, snapshot, train, write_rows
 
 # Eleven rows make three steps an epoch.
 JOB = {
@@ -38,13 +38,6 @@ def interrupt_at(monkeypatch, step):
         return accumulate(learner, work)
 
     monkeypatch.setattr(Learner, "accumulate", interrupted)
-
-
-def metrics(folder):
-    return [
-        {k: v for k, v in line.items() if k != "step_seconds"}
-        for line in read_lines(folder / "metrics.jsonl")
-    ]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +65,7 @@ def test_a_run_stopped_mid_epoch_resumes_to_the_unbroken_runs_weights(
     assert train(llama, data, **job) == 0
     assert f"Resuming from {tmp_path}/run/checkpoint-4" in capsys.readouterr().err
     assert_close(adapter_weights(tmp_path / "run"), adapter_weights(tmp_path / "unbroken"), atol=0, rtol=0)
-    assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
+    assert learning_metrics(tmp_path / "run") == learning_metrics(tmp_path / "unbroken")
 
 
 def test_a_finished_run_holds_what_the_manual_says(llama, data, tmp_path):
@@ -190,7 +183,7 @@ def test_harmless_changes_are_accepted(llama, data, tmp_path, stopped, capsys):
     }
     assert train(llama, moved, **JOB | changes, logging_steps=2) == 0
     assert "Resuming" in capsys.readouterr().err
-    assert [line["step"] for line in metrics(stopped)] == [1, 2, 3, 4, 6, 8, 9]
+    assert [line["step"] for line in learning_metrics(stopped)] == [1, 2, 3, 4, 6, 8, 9]
 
 
 @pytest.mark.parametrize("name", ["training_state.pt", "adapter_model.safetensors"])
@@ -234,7 +227,7 @@ def test_a_failed_evaluation_loses_no_training(llama, data, tmp_path, monkeypatc
         assert train(llama, data, max_steps=3, eval_data_path=data) == 130
     interrupt_at(monkeypatch, 1)
     assert train(llama, data, max_steps=3, eval_data_path=data) == 0
-    assert ["eval_loss" in line for line in metrics(tmp_path / "run")] == [False, False, False, True]
+    assert ["eval_loss" in line for line in learning_metrics(tmp_path / "run")] == [False, False, False, True]
 
 
 def test_other_base_weights_under_the_same_name_are_refused(llama, data, tmp_path, capsys):

@@ -10,9 +10,9 @@ from dpo.learner import Learner
 from tests.helpers import (
     adapter_weights,
     launch,
+    learning_metrics,
     pairs,
     ranked_rows,
-    read_lines,
     train,
     train_flags,
     write_rows,
@@ -35,6 +35,7 @@ def job(request, tiny_model, tmp_path):
         "loss_type": loss_type,
         "bits": bits,
         "rpo_alpha": 0.5,
+        "reference_cache": family == "llava",
         "num_train_epochs": 2,
         "adam_epsilon": 1e-3,  # or Adam turns the rounding of a near-zero gradient into a whole step
     }
@@ -42,21 +43,22 @@ def job(request, tiny_model, tmp_path):
 
 def results(folder, rank=0):
     record = torch.load(f"{folder}.rank{rank}.pt")
-    metrics = [
-        {k: v for k, v in line.items() if k != "step_seconds"}
-        for line in read_lines(folder / "metrics.jsonl")
-    ]
+    metrics = learning_metrics(folder)
     return record, {"gradients": record["steps"], "metrics": metrics, "weights": adapter_weights(folder)}
 
 
 def test_8x1_2x4_and_two_ranks_agree(job, tmp_path, monkeypatch):
     monkeypatch.setattr(Learner, "update", record_gradients.recording_update)
-    for name, batch_size, accumulation in (("8x1", 8, 1), ("2x4", 2, 4)):
+    for name, batch_size, accumulation, budget in (("8x1", 8, 1, 9999), ("2x4", 2, 4, 100)):
         monkeypatch.setattr(record_gradients, "steps", [])
         split = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
-        assert train(**job, **split, output_dir=tmp_path / name) == 0
+        assert train(**job, **split, token_budget=budget, output_dir=tmp_path / name) == 0
     flags = train_flags(
-        **job, per_device_train_batch_size=2, gradient_accumulation_steps=2, output_dir=tmp_path / "ddp"
+        **job,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        token_budget=150,
+        output_dir=tmp_path / "ddp",
     )
     launch("multi_gpu.yaml", *flags, script=Path(record_gradients.__file__))
 

@@ -17,12 +17,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import models.attention
 from dpo.objectives import Scores, objective
-from dpo.reference import AdapterDisabled
+from dpo.reference import AdapterDisabled, Stored
 from dpo.settings import ObjectiveSettings
 from models.hardware import Card
 from models.head import STATISTICS
-from models.vision import FeatureCache
-from tests.helpers import load_scorer, ranked_rows, video_rows, write_rows
+from tests.helpers import feature_cache, load_scorer, ranked_rows, video_rows, write_rows
 from tests.tiny import VISION_FAMILIES
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="fake cuda needs a CUDA build of torch")
@@ -35,13 +34,13 @@ class HostSyncError(Exception):
 
 
 class NoCopiesThatWait(TorchFunctionMode):
-    """What fake tensors let pass: copies to the host, and copies to the card that block."""
+    """What fake tensors let pass: copies between host and card that block."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func in (torch.Tensor.to, torch.Tensor.cpu, torch.Tensor.cuda) and result.device != args[0].device:
-            if result.device.type == "cpu" or not kwargs.get("non_blocking"):
+            if not kwargs.get("non_blocking"):
                 raise HostSyncError(f"{args[0].device} to {result.device}")
         elif (
             func in (torch.tensor, torch.as_tensor)
@@ -54,7 +53,7 @@ class NoCopiesThatWait(TorchFunctionMode):
 
 @contextmanager
 def on_fake_card(scorer):
-    """Replace every weight, quantisation state and cached feature by a fake one on `cuda`."""
+    """Replace every weight and quantisation state by a fake one on `cuda`."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(tensor):
@@ -73,8 +72,6 @@ def on_fake_card(scorer):
                     tensors[name] = fake(real)
                     if isinstance(real, bnb.nn.Params4bit):
                         tensors[name].quant_state = fake_state(real.quant_state)
-    stored = scorer.feature_cache.stored
-    stored.update(tree_map_only(torch.Tensor, fake, stored))
     with mode, NoCopiesThatWait(), torch.no_grad():
         yield
 
@@ -91,8 +88,8 @@ def load(tiny_model, tmp_path, monkeypatch):
             rows = video_rows(tmp_path, 4)[::2]
         scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
         scorer.use("shared")
+        scorer.feature_cache = feature_cache()
         if family in ("smolvlm", "qwen3_vl"):  # whose own towers wait for the card
-            scorer.feature_cache = FeatureCache(2**20)
             scorer(scorer.prepare(groups))
         scorer.card = card
         return scorer, scorer.collate(groups)
@@ -102,17 +99,18 @@ def load(tiny_model, tmp_path, monkeypatch):
 
 def loss_of(scorer, batch):
     batch = batch.to(CUDA)
-    reference = AdapterDisabled(scorer)(batch)
+    stored = Stored(AdapterDisabled(scorer), feature_cache())
+    reference = stored(batch) + stored(batch)  # a miss, and a hit
     policy = scorer(batch, list(STATISTICS))
     settings = ObjectiveSettings(loss_type="multilevel", rpo_alpha=1.0)
     sums = objective(Scores(policy["logps"], reference, batch.turns, batch.ranks), settings)
     return [*policy.values(), *(part.value for part in sums.values())]
 
 
-@pytest.mark.parametrize("bits", [4, 16])
+@pytest.mark.parametrize(("bits", "varlen"), [(4, True), (4, False), (16, True)])
 @pytest.mark.parametrize("family", ["llama", "mistral", "llava", "smolvlm", "gemma3", "onevision"])
-def test_reference_policy_and_loss_stay_on_the_card_and_never_wait(load, family, bits):
-    scorer, batch = load(family, Card((8, 6)), bits=bits, bf16=True)
+def test_reference_policy_and_loss_stay_on_the_card_and_never_wait(load, family, bits, varlen):
+    scorer, batch = load(family, Card((8, 6), has_varlen=varlen), bits=bits, bf16=True)
     with on_fake_card(scorer):
         results = loss_of(scorer, batch)
     assert {(result.device, result.dtype) for result in tree_leaves(results)} == {(CUDA, torch.float32)}
@@ -149,10 +147,10 @@ def test_the_fake_card_notices_mistakes(load, mistake, error):
 @pytest.mark.parametrize(
     ("family", "card", "flags", "key_heads"),
     [
-        ("llama", Card((8, 6)), {"bf16": True}, 2),
+        ("llama", Card((8, 6), has_varlen=False), {"bf16": True}, 2),
         ("llama", Card((7, 5)), {"fp16": True}, 4),
         ("llama", Card((8, 6), has_flash=False), {"bf16": True}, 4),
-        ("mistral", Card((8, 6)), {"bf16": True}, 4),
+        ("mistral", Card((8, 6), has_varlen=False), {"bf16": True}, 4),
     ],
 )
 def test_keys_are_repeated_unless_flash_takes_them(load, monkeypatch, family, card, flags, key_heads):

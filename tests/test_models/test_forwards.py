@@ -9,8 +9,16 @@ from torch.testing import assert_close
 import models.head
 from models.attention import Span
 from models.shared import PackedRow
-from models.vision import FeatureCache
-from tests.helpers import DEVICES, draw, gradients, load_scorer, ranked_rows, video_rows, write_rows
+from tests.helpers import (
+    DEVICES,
+    draw,
+    feature_cache,
+    gradients,
+    load_scorer,
+    ranked_rows,
+    video_rows,
+    write_rows,
+)
 from tests.tiny import VIDEO_FAMILIES, VISION_FAMILIES
 
 FAMILIES = ["llama", "mistral", *VISION_FAMILIES, *(f"{family} video" for family in VIDEO_FAMILIES)]
@@ -146,7 +154,7 @@ def test_recolouring_any_picture_changes_its_own_row_only(
     load, tiny_model, tmp_path, family, picture, size, row
 ):
     scorer, groups = load(family)
-    scorer.feature_cache = FeatureCache(2**20)
+    scorer.feature_cache = feature_cache()
     before = scores(scorer, "shared", groups)
     draw(tmp_path / f"{picture}.png", size, seed=9)
     _, recoloured = load_scorer(tiny_model(family), tmp_path / "rows.jsonl")
@@ -155,14 +163,16 @@ def test_recolouring_any_picture_changes_its_own_row_only(
     assert change.count_nonzero() == 1
 
 
-@pytest.mark.parametrize(("budget", "tower_calls"), [(0, 4), (2**20, 2)])
+@pytest.mark.parametrize(("cached", "tower_calls"), [(False, 6), (True, 2)])
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_the_tower_runs_once_per_group_and_not_at_all_for_cached_ones(load, family, budget, tower_calls):
+def test_the_tower_runs_once_per_group_and_not_at_all_for_cached_ones(load, family, cached, tower_calls):
     scorer, groups = load(family, answers=4)
     expected = scores(scorer, "shared", groups)
-    scorer.feature_cache, calls = FeatureCache(budget), []
+    scorer.feature_cache, calls = feature_cache() if cached else None, []
     scorer.stock_model.get_encoder("image").register_forward_hook(lambda *_: calls.append(1))
-    for _epoch in range(2):
+    for epoch in range(3):
+        if cached and epoch == 2:
+            scorer.feature_cache.flush()
         batch = scorer.prepare(groups)
         for _pass in ("reference", "policy"):
             assert torch.equal(scorer(batch)["logps"], expected)
@@ -172,7 +182,8 @@ def test_the_tower_runs_once_per_group_and_not_at_all_for_cached_ones(load, fami
 def test_the_head_sees_scored_positions_only_and_chunks_change_nothing(load, monkeypatch):
     scorer, groups = load("llama")
     expected = scores_and_gradients(scorer, "shared", groups)
-    monkeypatch.setattr(models.head, "CHUNK_LOGITS", 7 * scorer.stock_model.config.vocab_size)
+    monkeypatch.setattr(models.head, "CHUNK_TOKENS", 7)
+    monkeypatch.setattr(models.head, "BLOCK_TOKENS", 3)
     assert_close(scores_and_gradients(scorer, "shared", groups), expected, atol=1e-5, rtol=0)
 
     rows = []

@@ -2,6 +2,7 @@ import logging
 
 import pytest
 import torch
+from transformers import AttentionInterface
 
 import models.attention
 import models.shared
@@ -67,8 +68,10 @@ def test_a_window_too_long_for_the_probe_is_read_from_the_config(load, monkeypat
     scorer.stock_model.config.sliding_window = 1000
     choose_forward(scorer, groups, "shared")
 
-    mask = models.attention.Span.mask
-    monkeypatch.setattr(models.attention.Span, "mask", lambda span, window, device: mask(span, None, device))
+    def without_window(*args, sliding_window, **options):
+        return models.attention.shared_attention(*args, **options)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, models.attention.SHARED_ATTENTION, without_window)
     with pytest.raises(UserError, match="sliding window"):
         choose_forward(scorer, groups, "shared")
 

@@ -1,0 +1,64 @@
+"""The least time that a step could take: its necessary matrix FLOPs, at the device's best matmul rate."""
+
+import math
+import time
+
+import torch
+
+from data_utils.groups import EncodedGroup
+from lora_utils import target_layers
+from models.loading import skeleton_of
+from models.scorer import Scorer
+from models.vision import PIXELS
+
+
+def computes_in_bf16() -> bool:
+    """A CPU without these instructions emulates bf16, up to a hundred times slower than it does fp32."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_capability() >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def matmul_rate(seconds: float) -> float:
+    """FLOP/s of the fastest of many large products."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    size, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if computes_in_bf16() else dtype)
+    fastest, end, product = math.inf, time.perf_counter() + seconds, matrix @ matrix
+    while (started := time.perf_counter()) < end or fastest == math.inf:
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        fastest = min(fastest, time.perf_counter() - started)
+    return 2 * size**3 / fastest
+
+
+def necessary_flops(scorer: Scorer, groups: list[EncodedGroup]) -> int:
+    """Reference, forward and backward, with each prompt and picture once, and nothing recomputed."""
+    skeleton = skeleton_of(scorer.stock_model.config)
+    text = skeleton.config.get_text_config()
+    frozen = sum(layer.weight.numel() for layer in target_layers(skeleton).values())
+    trained = sum(weight.numel() for weight in scorer.parameters() if weight.requires_grad)
+    heads = text.num_attention_heads
+    attended = heads * (getattr(text, "head_dim", None) or text.hidden_size // heads) * text.num_hidden_layers
+    multiply_adds = 0
+    for group in groups:
+        prefix, answers = len(group.prefix), [len(answer.ids) for answer in group.answers]
+        seen = prefix**2 // 2 + sum(length * (prefix + length // 2) for length in answers)
+        scored = sum(len(answer.scored) for answer in group.answers)
+        # Backward takes one product per frozen matrix, and two per trained one or per attention product.
+        multiply_adds += 3 * (frozen + trained) * (prefix + sum(answers)) + 4 * 2 * seen * attended
+        multiply_adds += 3 * scored * text.hidden_size * text.vocab_size + _tower(skeleton.config, group)
+    return 2 * multiply_adds
+
+
+def _tower(config: object, group: EncodedGroup) -> int:
+    total = 0
+    for pixels in (group.media[name] for name in PIXELS.values() if name in group.media):
+        vision = config.vision_config
+        tiles = math.prod(pixels.shape[:-3])
+        patches, hidden = (
+            math.prod(edge // vision.patch_size for edge in pixels.shape[-2:]),
+            vision.hidden_size,
+        )
+        per_patch = 4 * hidden**2 + 2 * hidden * vision.intermediate_size + 2 * patches * hidden
+        total += tiles * patches * per_patch * vision.num_hidden_layers
+    return total

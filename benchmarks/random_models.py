@@ -1,0 +1,142 @@
+"""Models of real sizes with random 4-bit weights, made without a network. Each also comes in a tiny size."""
+
+import json
+from itertools import product
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+import torch
+import transformers as hf
+from bitsandbytes.functional import quantize_4bit
+from safetensors.torch import save_file
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+from lora_utils import target_layers
+from models.loading import layers_outside_decoder, skeleton_of
+
+TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else '<' + part.type + '>' }}{% endfor %}"
+    "{% endif %}</s>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+TINY_TEXT = {"hidden": 64, "wide": 128, "layers": 2, "heads": 4, "key_heads": 2, "vocabulary": 1024}
+TINY_VISION = {"hidden": 32, "wide": 64, "layers": 2, "heads": 2, "edge": 56}
+SHARD_BYTES = 2**30
+
+
+def llama_8b(tiny: bool = False) -> tuple[Any, Any]:
+    text = _text(tiny, hidden=4096, wide=14336, layers=32, heads=32, key_heads=8, vocabulary=128256)
+    return hf.LlamaConfig(**text), _tokenizer()
+
+
+def llava_7b(tiny: bool = False) -> tuple[Any, Any]:
+    """LLaVA-1.5"""
+    text = _text(tiny, hidden=4096, wide=11008, layers=32, heads=32, key_heads=32, vocabulary=32064)
+    vision = _vision(tiny, hidden=1024, wide=4096, layers=24, heads=16, edge=336)
+    words, edge = _tokenizer(image_token="<image>"), vision["image_size"]
+    pictures = hf.CLIPImageProcessor(size={"shortest_edge": edge}, crop_size={"height": edge, "width": edge})
+    config = hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(**vision),
+        text_config=hf.LlamaConfig(**text),
+        image_token_index=words.image_token_id,
+    )
+    options = {"chat_template": TEMPLATE, "num_additional_image_tokens": 1}
+    return config, hf.LlavaProcessor(pictures, words, 14, "default", **options)
+
+
+def onevision_7b(tiny: bool = False) -> tuple[Any, Any]:
+    text = _text(tiny, hidden=3584, wide=18944, layers=28, heads=28, key_heads=4, vocabulary=152128)
+    vision = _vision(tiny, hidden=1152, wide=4304, layers=26, heads=16, edge=384)
+    words, edge = _tokenizer(image_token="<image>", video_token="<video>"), vision["image_size"]
+    size = {"height": edge, "width": edge}
+    config = hf.LlavaOnevisionConfig(
+        vision_config=hf.SiglipVisionConfig(**vision, vision_use_head=False),
+        text_config=hf.Qwen2Config(**text),
+        image_token_index=words.image_token_id,
+        video_token_index=words.video_token_id,
+        tie_word_embeddings=False,
+    )
+    return config, hf.LlavaOnevisionProcessor(
+        hf.LlavaOnevisionImageProcessor(size=size),
+        words,
+        hf.LlavaOnevisionVideoProcessor(size=size),
+        num_image_tokens=(edge // 14) ** 2,
+        vision_feature_select_strategy="full",
+        chat_template=TEMPLATE,
+    )
+
+
+MODELS = {"llama-8b": llama_8b, "llava-7b": llava_7b, "onevision-7b": onevision_7b}
+
+
+def save_quantised(config: Any, folder: Path, dtype: torch.dtype) -> None:
+    """A weight at a time, so that it needs neither the memory nor the disk of the 16-bit model."""
+    skeleton, device = skeleton_of(config), "cuda" if torch.cuda.is_available() else "cpu"
+    quantised = {id(layer.weight) for layer in target_layers(skeleton).values()}
+    shard: dict[str, torch.Tensor] = {}
+    files: dict[str, str] = {}
+
+    def write_shard() -> None:
+        save_file(shard, folder / (name := f"model-{len(files):05}.safetensors"), {"format": "pt"})
+        files.update(dict.fromkeys(shard, name))
+        shard.clear()
+
+    torch.manual_seed(0)
+    for name, blank in skeleton.named_parameters():
+        if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
+            write_shard()
+        is_gain = blank.dim() == 1 and name.endswith("weight")
+        weight = torch.empty(blank.shape, dtype=dtype, device=device).normal_(float(is_gain), 0.02)
+        if id(blank) in quantised:
+            weight, state = quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
+            shard |= {f"{name}.{part}": value.cpu() for part, value in state.as_dict(packed=True).items()}
+        shard[name] = weight.cpu()
+    write_shard()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    config.quantization_config = hf.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=layers_outside_decoder(config),
+    ).to_dict()
+    config.save_pretrained(folder)
+
+
+def _text(tiny: bool, **sizes: int) -> dict[str, int]:
+    sizes = TINY_TEXT if tiny else sizes
+    return _block(sizes) | {
+        "num_key_value_heads": sizes["key_heads"],
+        "vocab_size": sizes["vocabulary"],
+        "max_position_embeddings": 8192,
+    }
+
+
+def _vision(tiny: bool, **sizes: int) -> dict[str, int]:
+    sizes = TINY_VISION if tiny else sizes
+    return _block(sizes) | {"image_size": sizes["edge"], "patch_size": 14}
+
+
+def _block(sizes: dict[str, int]) -> dict[str, int]:
+    return {
+        "hidden_size": sizes["hidden"],
+        "intermediate_size": sizes["wide"],
+        "num_hidden_layers": sizes["layers"],
+        "num_attention_heads": sizes["heads"],
+    }
+
+
+def _tokenizer(**named: str) -> Any:
+    """A token per word of two letters, so that rows have exactly the lengths asked for."""
+    words = ["<unk>", *(f" {first}{second}" for first, second in product(ascii_lowercase, repeat=2))]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex(r" ?\S+"), "isolated"), decoders.Fuse()
+    core.add_special_tokens(["</s>", "<|user|>", "<|assistant|>", *named.values()])
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=TEMPLATE,
+        **({"extra_special_tokens": named} if named else {}),
+    )

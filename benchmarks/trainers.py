@@ -1,0 +1,218 @@
+"""One measured run, of lora-dpo or of TRL. `speed.py` starts each as a process of its own."""
+
+import json
+import math
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+import torch
+
+from benchmarks.floor import computes_in_bf16, matmul_rate, necessary_flops
+from benchmarks.workloads import SEED, Workload, write_rows
+from models.hardware import device_name
+from models.loading import load_config, load_model, load_processor
+from models.memory import peak_bytes
+from models.settings import ModelSettings
+
+RANK, ALPHA, LEARNING_RATE, LONGEST_EDGE = 16, 32, 5e-5, 1024
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    side: str  # ours, concatenated, trl, or "setting up"
+    best: bool  # at its fastest settings, and not at the common ones
+    folder: Path  # holds the rows, and a random model
+    seed: int
+
+    @property
+    def model(self) -> str:
+        return self.workload.model if "/" in self.workload.model else str(self.folder / "model")
+
+
+@dataclass
+class Result:
+    """Lists have an entry per step."""
+
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # counting the prompt once per answer
+    logps: list[float] = field(default_factory=list)  # of the first step: chosen and rejected
+    flops: list[int] = field(default_factory=list)
+    clock: float = field(default=0.0, repr=False)
+
+    def start(self) -> None:
+        self.clock = time.perf_counter()
+
+    def end_step(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self.clock)
+        if torch.cuda.is_available():
+            self.peak_bytes.append(torch.cuda.max_memory_allocated())
+        else:
+            workers = sum(child.memory_full_info().uss for child in psutil.Process().children())
+            self.peak_bytes.append(peak_bytes(torch.device("cpu")) + workers)
+        self.start()
+
+    def read_log(self, lines: list[dict[str, Any]]) -> None:
+        totals = [0, *(int(line["num_tokens"]) for line in lines)]
+        self.tokens = [after - before for before, after in pairwise(totals)]
+        self.logps = [lines[0]["logps/chosen"], lines[0]["logps/rejected"]]
+
+
+def set_up(job: Job) -> dict[str, Any]:
+    """Write the model and the rows, and describe the machine as it is just now."""
+    from benchmarks.random_models import MODELS, save_quantised
+
+    workload = job.workload
+    if workload.cap_gib and not workload.tiny and not torch.cuda.is_available():
+        sys.exit("This suite needs a CUDA card.")
+    if workload.model in MODELS and not Path(job.model).exists():
+        config, processor = MODELS[workload.model](workload.tiny)
+        processor.save_pretrained(job.model)
+        save_quantised(config, Path(job.model), _dtype())
+    write_rows(workload, load_processor(job.model, load_config(job.model)), job.folder, job.seed)
+    return {
+        "device": f"{device_name(_device())}, {psutil.cpu_count()} cores",
+        "dtype": str(_dtype()).removeprefix("torch."),
+        "matmul_rate": matmul_rate(0 if workload.tiny else 1.5),
+    }
+
+
+def run_ours(job: Job, output: Path) -> Result:
+    from dpo.launch import join_ranks
+    from dpo.loop import run_steps
+    from dpo.settings import TrainSettings
+    from dpo.tracking import Tracker
+    from dpo.train import prepare_run
+
+    workload, result = job.workload, Result()
+    settings = TrainSettings(
+        model_name_or_path=job.model,
+        data_path=job.folder / "groups.jsonl",
+        output_dir=output,
+        template="none",
+        forward="shared" if job.side == "ours" else "concatenated",
+        bf16=computes_in_bf16() or None,
+        lora_r=RANK,
+        lora_alpha=ALPHA,
+        learning_rate=LEARNING_RATE,
+        per_device_train_batch_size=workload.batch,
+        gradient_accumulation_steps=1,
+        num_train_epochs=2 if workload.second_epoch and job.side == "ours" and not job.best else 1,
+        gradient_checkpointing="auto" if job.best else True,
+        max_memory_gib=workload.cap_gib if job.side == "ours" and not job.best else None,
+        model_max_length=8192,
+        max_image_size=LONGEST_EDGE,
+        video_fps=2,
+        frames_upbound=workload.frames,
+        seed=SEED,
+        report_to="none",
+    )
+    add_step = Tracker.add_step
+    with ExitStack() as held, patch.object(Tracker, "add_step", lambda *a: (add_step(*a), result.end_step())):
+        run = prepare_run(settings, join_ranks(), held)
+        with run.tracker.opened(0, run.total_steps):
+            result.start()
+            run_steps(run)
+    result.read_log([json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()])
+    for number in range(run.steps.order.steps_per_epoch):
+        groups = [run.steps.dataset.encode(index) for index in run.steps.order[number]]
+        result.flops.append(necessary_flops(run.learner.scorer, groups))
+    return result
+
+
+def run_trl(job: Job, output: Path) -> Result:
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    workload, result = job.workload, Result()
+    model, processor = _load_for_trl(job)
+    rows = datasets.Dataset.from_list(
+        [json.loads(line) for line in (job.folder / "pairs.jsonl").read_text().splitlines()]
+    )
+
+    class Timer(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+            result.start()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            result.end_step()
+
+    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
+    pairs = math.comb(workload.answers, 2)
+    trainer = trl.DPOTrainer(
+        model,
+        args=trl.DPOConfig(
+            output_dir=str(output),
+            use_cpu=not torch.cuda.is_available(),
+            bf16=_dtype() == torch.bfloat16,
+            fp16=_dtype() == torch.float16,
+            learning_rate=LEARNING_RATE,
+            per_device_train_batch_size=workload.batch,
+            gradient_accumulation_steps=pairs,
+            num_train_epochs=1,
+            gradient_checkpointing=not job.best,
+            dataloader_num_workers=2 if job.best and torch.cuda.is_available() else 0,
+            train_sampling_strategy="sequential",
+            max_length=None,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        ),
+        train_dataset=rows.cast_column("image", datasets.Image()) if workload.media else rows,
+        processing_class=processor,
+        peft_config=peft.LoraConfig(
+            task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules=rf"{decoder}\..*_proj"
+        ),
+        callbacks=[Timer()],
+    )
+    trainer.train()
+    result.read_log([line for line in trainer.state.log_history if "logps/chosen" in line])
+    return result
+
+
+def _load_for_trl(job: Job) -> tuple[Any, Any]:
+    """By our loader, so that the same layers are quantised, and nothing is upcast or repacked."""
+    config = load_config(job.model)
+    model = load_model(ModelSettings(model_name_or_path=job.model), config, _device(), _dtype())
+    processor = load_processor(job.model, config)
+    if job.workload.media and processor.image_processor.size.get("longest_edge"):
+        processor.image_processor.size["longest_edge"] = LONGEST_EDGE
+    return model, processor
+
+
+def _device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _dtype() -> torch.dtype:
+    """bf16, unless the device would only emulate it."""
+    if computes_in_bf16():
+        return torch.bfloat16
+    return torch.float16 if torch.cuda.is_available() else torch.float32
+
+
+def main(description: str, output: str) -> None:
+    fields = json.loads(description)
+    job = Job(**fields | {"workload": Workload(**fields["workload"]), "folder": Path(fields["folder"])})
+    if job.side == "setting up":
+        result = set_up(job)
+    else:
+        result = asdict((run_trl if job.side == "trl" else run_ours)(job, Path(output) / "run"))
+    (Path(output) / "result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

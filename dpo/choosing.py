@@ -1,0 +1,96 @@
+"""Choosing the token budget and the layers to recompute, from the memory that is free."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from data_utils.dataset import Dataset
+from data_utils.groups import GroupSize
+from models.footprint import Footprint, Load
+
+SMALLEST_BUDGET = 256
+MOST_TOKENS = {True: 16384, False: 2048}  # on a card, and on a CPU: a larger micro-batch gains nothing more
+# A pass dequantises the weights whatever its length, which costs about as much as this many tokens.
+DEQUANTISING_TOKENS = 300
+# The host takes about as long to launch a layer's kernels as a card takes for this many multiply-adds.
+LAUNCHING_OPERATIONS = 2.5e10
+
+
+@dataclass(frozen=True)
+class Choice:
+    token_budget: int
+    recomputed_layers: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The most that the data can put into one micro-batch."""
+
+    largest: Load  # of any one group
+    step_tokens: int  # if the largest groups meet in one rank's step
+    keys_per_token: float
+    scored_per_token: float
+    media_per_token: float
+
+    @classmethod
+    def of(cls, dataset: Dataset, groups_per_rank: int, padded: bool) -> Self:
+        size, tokens = columns_of(dataset), tokens_of(dataset, padded)
+        if padded:
+            keys, media = tokens, size.answers * size.media
+            scored = 2 * size.answers * size.longest_answer + size.scored
+            step_tokens = np.sort(size.answers)[-groups_per_rank:].sum() * np.max(size.width)
+        else:
+            keys, scored, media = tokens + size.answers * size.prefix, size.scored, size.media
+            step_tokens = np.sort(tokens)[-groups_per_rank:].sum()
+        maxima = (int(np.max(counts)) for counts in (tokens, keys, scored, media, size.width * padded))
+        shares = (float(np.max(counts / tokens)) for counts in (keys, scored, media * padded))
+        return cls(Load(*maxima), int(step_tokens), *shares)
+
+    def load(self, token_budget: int) -> Load:
+        tokens, alone = min(token_budget, self.step_tokens), self.largest
+        return Load(
+            max(alone.tokens, tokens),
+            max(alone.keys, int(tokens * self.keys_per_token)),
+            max(alone.scored, int(tokens * self.scored_per_token)),
+            max(alone.media, int(tokens * self.media_per_token)),
+            alone.padded_width,
+        )
+
+
+def columns_of(dataset: Dataset) -> GroupSize:
+    """With an array over all groups in each field."""
+    return GroupSize(*dataset.size_table.T)
+
+
+def tokens_of(dataset: Dataset, padded: bool) -> np.ndarray:
+    size = columns_of(dataset)
+    return np.asarray(size.answers * size.width if padded else size.prefix + size.answer_tokens)
+
+
+def options(
+    footprint: Footprint, demand: Demand, token_budget: int | None, checkpointing: bool | str, on_card: bool
+) -> list[Choice]:
+    """What the flags leave open, fastest first. The last needs the least memory."""
+    most = min(demand.step_tokens, MOST_TOKENS[on_card])
+    least = min(most, SMALLEST_BUDGET)
+    steps = 1 + math.ceil(2 * math.log2(most / least))
+    budgets = (
+        [token_budget] if token_budget else np.geomspace(least, most, steps).round().astype(int).tolist()
+    )
+    every = footprint.recomputable_layers
+    counts = range(every + 1) if checkpointing == "auto" else [every if checkpointing else 0]
+    launching = on_card * LAUNCHING_OPERATIONS / footprint.parameters_in_a_layer
+
+    def time_per_token(choice: Choice) -> float:
+        passes = 3 + choice.recomputed_layers / footprint.layers  # reference, forward, backward
+        return passes * max(choice.token_budget + DEQUANTISING_TOKENS, launching) / choice.token_budget
+
+    return sorted((Choice(budget, count) for budget in budgets for count in counts), key=time_per_token)
+
+
+def fastest_within(room: float, choices: list[Choice], footprint: Footprint, demand: Demand) -> Choice:
+    """Where nothing fits by the estimate, the fastest of those that need least: the estimate may be high."""
+    peaks = [footprint.peak(demand.load(choice.token_budget), choice.recomputed_layers) for choice in choices]
+    return next(choice for choice, peak in zip(choices, peaks, strict=True) if peak <= max(room, min(peaks)))

@@ -1,0 +1,44 @@
+"""What frozen results depend on, besides their input."""
+
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+
+import models
+from data_utils.disk_cache import DiskCache
+from dpo.backbone import Backbone
+from models.hardware import device_name
+from models.loading import weight_files
+
+REMEMBERED_HASHES_BYTES = 2**24
+
+
+def weights_identity(name: str) -> str:
+    """From every byte of the weight files, so it is the same on any machine, and any edit changes it."""
+    remembered = DiskCache("weights", REMEMBERED_HASHES_BYTES)
+    return hashlib.sha256(b"".join(_hash_of(path, remembered) for path in weight_files(name))).hexdigest()[
+        :32
+    ]
+
+
+def results_identity(base: Backbone, forward: str) -> str:
+    """All but the weights that decides a result down to its rounding."""
+    parts = (
+        base.settings.model_dump(include={"bits", "quant_type", "double_quant"}),
+        base.config.to_json_string(use_diff=True),
+        (base.dtype, forward, device_name(base.device)),
+        [version(library) for library in ("torch", "transformers", "bitsandbytes")],
+        [path.read_bytes() for path in sorted(Path(models.__file__).parent.glob("*.py"))],
+    )
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _hash_of(path: Path, remembered: DiskCache) -> bytes:
+    """A 7B model takes many seconds to read, so it is read again only when its file has been touched."""
+    status = path.stat()
+    key = ascii((path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    if (digest := remembered.read(key)) is None:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").digest()
+        remembered.write(key, digest)
+    return digest

@@ -1,0 +1,139 @@
+"""The memory that a micro-batch will need, worked out from the config alone.
+
+It counts tensors. The factors say how many of each shape are alive at once in a Llama-like layer, and
+tests hold them to counts on fake tensors.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedConfig
+
+from data_utils.groups import EncodedGroup, GroupSize, tokens_in
+from lora_utils import target_layers
+from models.head import BLOCK_TOKENS, CHUNK_TOKENS
+from models.loading import skeleton_of
+from models.recomputation import recomputable_layers
+from models.settings import ModelSettings
+from models.vision import PIXELS
+
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class Load:
+    """What memory depends on in a micro-batch, in tokens."""
+
+    tokens: int
+    keys: int  # the prefix's count again for each answer
+    scored: int  # or, if padded, the rows of logits that exist at once
+    media: int  # that the vision tower makes in one call
+    padded_width: int = 0  # 0 for the shared forward
+
+    @classmethod
+    def of(cls, sizes: Sequence[GroupSize], padded: bool) -> Self:
+        tokens = tokens_in(sizes, padded)
+        if padded:
+            scored = 2 * sum(size.answers for size in sizes) * max(size.longest_answer for size in sizes)
+            scored += sum(size.scored for size in sizes)
+            media = sum(size.media * size.answers for size in sizes)
+            return cls(tokens, tokens, scored, media, max(size.width for size in sizes))
+        keys = tokens + sum(size.prefix * size.answers for size in sizes)
+        return cls(tokens, keys, sum(size.scored for size in sizes), max(size.media for size in sizes))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes, unless named otherwise."""
+
+    weights: int
+    adapter: int  # with its gradient and the optimiser's state
+    layers: int
+    recomputable_layers: int
+    parameters_in_a_layer: int
+    # Per token.
+    state: int  # one hidden state, which is all that a recomputed layer keeps
+    kept: int  # by a layer that is not recomputed
+    kept_per_key: int
+    passing: int  # gradients within one layer's backward
+    vocabulary: int
+    itemsize: int
+    dequantised: int  # the largest 4- or 8-bit layer, while it is in use
+    tower: float  # per media token
+
+    def activations(self, load: Load, recomputed: int) -> int:
+        """At the worst of three moments: in the vision tower, in the LM head, and in a layer's backward."""
+        masks = load.padded_width * self.itemsize
+        layer = load.tokens * (self.kept + masks) + load.keys * self.kept_per_key
+        inputs, whole_layers = (recomputed + 1) * load.tokens * self.state, self.layers - recomputed
+        head = whole_layers * layer + self._head(load)
+        backward = max(whole_layers, 1) * layer + load.tokens * self.passing + self.dequantised
+        return int(max(load.media * self.tower, inputs + max(head, backward + load.keys * self.kept_per_key)))
+
+    def peak(self, load: Load, recomputed: int) -> int:
+        return self.weights + self.adapter + self.activations(load, recomputed)
+
+    def _head(self, load: Load) -> int:
+        chunk, block = min(load.scored, CHUNK_TOKENS), min(load.scored, BLOCK_TOKENS)
+        in_flight = self.vocabulary * (2 * chunk * self.itemsize + 3 * block * FP32)
+        if load.padded_width:  # the stock forward makes all logits at once
+            return load.scored * self.vocabulary * self.itemsize
+        return in_flight + (2 * load.scored + 3 * load.tokens) * self.state
+
+
+def footprint_of(
+    config: PreTrainedConfig,
+    settings: ModelSettings,
+    dtype: torch.dtype,
+    lora_r: int,
+    bytes_per_trained_weight: int,
+    tower: float = 0.0,
+) -> Footprint:
+    skeleton, text, size = skeleton_of(config), config.get_text_config(), dtype.itemsize
+    shapes = [layer.weight.shape for layer in target_layers(skeleton).values()]
+    targeted = sum(map(math.prod, shapes))
+    scales = (1 if settings.double_quant else FP32) / 64  # one for each block of 64 weights
+    per_weight = {4: 0.5 + scales, 8: 1}.get(settings.bits, size)
+    others = sum(weight.numel() for weight in skeleton.parameters()) - targeted
+    hidden, heads = text.hidden_size, _first(text, "num_attention_heads", default=1)
+    head_size = _first(text, "head_dim", default=hidden // heads)
+    wide = _first(text, "moe_intermediate_size", "intermediate_size", "n_inner", default=4 * hidden)
+    experts = _first(text, "num_experts_per_tok", default=0)
+    wide = experts * (wide + hidden) if experts else wide
+    norms = 4 if config.model_type.startswith("gemma") else 2
+    recomputable = len(recomputable_layers(skeleton))
+    layers = recomputable or text.num_hidden_layers
+    return Footprint(
+        weights=int(targeted * per_weight + others * size),
+        adapter=sum(map(sum, shapes)) * lora_r * bytes_per_trained_weight,
+        layers=layers,
+        recomputable_layers=recomputable,
+        parameters_in_a_layer=targeted // layers,
+        state=hidden * size,
+        kept=norms * hidden * FP32 + (2 * hidden + 2 * heads * head_size + 4 * wide) * size,
+        kept_per_key=2 * _first(text, "num_key_value_heads", default=heads) * head_size * size,
+        passing=(2 * wide + hidden) * size,
+        vocabulary=text.vocab_size,
+        itemsize=size,
+        dequantised=max(map(math.prod, shapes)) * size * (settings.bits <= 8),
+        tower=tower,
+    )
+
+
+def tower_bytes(config: PreTrainedConfig, group: EncodedGroup, dtype: torch.dtype) -> int:
+    """To encode this group's media. Without gradients, one layer's activations exist at a time."""
+    vision = getattr(config, "vision_config", config)
+    pixels = sum(group.media[name].numel() for name in PIXELS.values() if name in group.media)
+    patch = _first(vision, "patch_size", default=14) ** 2 * _first(vision, "temporal_patch_size", default=1)
+    hidden = _first(vision, "embed_dim", "hidden_size", default=1024)
+    wide = _first(vision, "intermediate_size", default=4 * hidden)
+    return (2 * pixels + pixels // (3 * patch) * (4 * hidden + 2 * wide)) * dtype.itemsize
+
+
+def _first(config: Any, *names: str, default: int) -> int:
+    """Families name their sizes differently, and some give one per layer or per axis."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), default)
+    return max(value) if isinstance(value, list | tuple) else value

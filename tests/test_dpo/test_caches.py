@@ -1,0 +1,292 @@
+"""Stored reference scores and vision features save work, and change no result."""
+
+import errno
+import json
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import data_utils.dataset
+import data_utils.indexing.index
+import dpo.identity
+import models.vision
+from dpo.reference import AdapterDisabled, Stored
+from dpo.timing import Stopwatch
+from tests.helpers import (
+    DEVICES,
+    adapter_weights,
+    draw,
+    feature_cache,
+    learning_metrics,
+    load_scorer,
+    pairs,
+    ranked_rows,
+    start_run,
+    train,
+    video_rows,
+    write_rows,
+)
+
+OFF = {"reference_cache": False, "vision_cache_gib": 0}
+# Adam's usual epsilon would turn the rounding of a near-zero gradient into a whole step.
+JOB = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 1, "adam_epsilon": 1e-3}
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Groups that went through the reference pass and the tower, from the start of the latest run's steps."""
+    done, score, encode, start = (
+        Counter(),
+        AdapterDisabled.__call__,
+        models.vision._encode,
+        Stopwatch.__init__,
+    )
+
+    def counted_score(reference, batch):
+        done["reference"] += len(batch.groups)
+        return score(reference, batch)
+
+    monkeypatch.setattr(AdapterDisabled, "__call__", counted_score)
+    monkeypatch.setattr(models.vision, "_encode", lambda *args: done.update(["tower"]) or encode(*args))
+    monkeypatch.setattr(Stopwatch, "__init__", lambda *args: done.clear() or start(*args))
+    return done
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Three groups, of which two have pictures."""
+    return write_rows(tmp_path / "rows.jsonl", ranked_rows(tmp_path, 2, pictures=True))
+
+
+def entries(name):
+    return [path for path in Path(os.environ["LORA_DPO_CACHE"], name).rglob("*") if path.is_file()]
+
+
+def losses(folder):
+    return [line.get("loss", line.get("eval_loss")) for line in learning_metrics(folder)]
+
+
+@pytest.mark.parametrize("family", ["llama", "llava", "qwen3_vl", "lfm2"])
+def test_caches_and_token_budgets_give_the_same_losses(tiny_model, tmp_path, monkeypatch, family):
+    rows = {"llava": ranked_rows(tmp_path, 4, True), "qwen3_vl": video_rows(tmp_path, 3)}.get(family, [])
+    data = write_rows(tmp_path / "rows.jsonl", rows + pairs(4))
+    variants = {
+        "plain": OFF | {"token_budget": 1, "dataloader_num_workers": 0, "gradient_checkpointing": True},
+        "cold": {"token_budget": 150},
+        "warm": {"token_budget": 10_000},
+        "ahead": {"precompute_ref_log_probs": True},
+    }
+    for name, flags in variants.items():
+        if name == "ahead":
+            monkeypatch.setenv("LORA_DPO_CACHE", str(tmp_path / "another cache"))
+        flags = JOB | flags | {"num_train_epochs": 2, "eval_data_path": data, "eval_steps": 2}
+        assert train(tiny_model(family), data, output_dir=tmp_path / name, **flags) == 0
+        assert_close(losses(tmp_path / name), losses(tmp_path / "plain"), atol=1e-5, rtol=0)
+    assert losses(tmp_path / "plain")[-1] < 0.6
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_epochs_evaluations_resumed_runs_and_sweeps_compute_nothing_twice(
+    tiny_model, pictures, tmp_path, work, capsys, device
+):
+    model, job = tiny_model("llava"), JOB | {"bits": 4, "eval_data_path": pictures, "eval_steps": 1}
+    assert train(model, pictures, max_steps=2, **job) == 0
+    assert work == {"reference": 3, "tower": 2}
+    sweep = {"output_dir": tmp_path / "sweep", "beta": 0.3, "learning_rate": 1e-4, "lora_r": 4, "seed": 1}
+    for changes in ({}, sweep):
+        assert train(model, pictures, max_steps=4, **job, **changes) == 0
+        assert not work
+    said = capsys.readouterr().err
+    assert f"{os.environ['LORA_DPO_CACHE']}/reference-scores, 12 KiB of at most 8.0 GiB" in said
+    assert f"{os.environ['LORA_DPO_CACHE']}/vision-features, " in said
+    assert "before the first update" not in said
+
+    assert train(model, pictures, max_steps=2, output_dir=tmp_path / "off", **job, **OFF) == 0
+    assert work == {"reference": 12, "tower": 8}
+
+
+def test_precomputing_leaves_the_steps_nothing_to_score_and_changes_no_bit(
+    llama, data, tmp_path, monkeypatch, work
+):
+    job = JOB | {"bits": 4, "bf16": True, "token_budget": 100, "num_train_epochs": 2}
+    job["eval_data_path"] = write_rows(tmp_path / "held_out.jsonl", pairs(14)[11:])
+    assert train(llama, data, output_dir=tmp_path / "as it goes", **job) == 0
+    monkeypatch.setenv("LORA_DPO_CACHE", str(tmp_path / "another cache"))
+    start, before_steps = Stopwatch.start, []
+    monkeypatch.setattr(
+        Stopwatch, "start", lambda watch: before_steps.append(work["reference"]) or start(watch)
+    )
+    assert train(llama, data, precompute_ref_log_probs=True, **job) == 0
+    assert before_steps[-8] == work["reference"] == 14
+    assert_close(adapter_weights(tmp_path / "run"), adapter_weights(tmp_path / "as it goes"), atol=0, rtol=0)
+
+
+def edit_a_token(model, data, monkeypatch):
+    data.write_text(data.read_text().replace("It is red.", "It is red!"))
+
+
+def mask_a_turn(model, data, monkeypatch):
+    encode = data_utils.dataset.encode_group
+
+    def masked(encoder, group):
+        encoded = encode(encoder, group)
+        encoded.answers[0].turns[0] = -1 if group.origin.row == 0 else encoded.answers[0].turns[0]
+        return encoded
+
+    monkeypatch.setattr(data_utils.dataset, "encode_group", masked)
+
+
+def repaint_in_place(model, data, monkeypatch):
+    before = (data.parent / "wide.png").stat()
+    draw(data.parent / "wide.png", (70, 30), seed=9)
+    os.utime(data.parent / "wide.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def change_normalisation(model, data, monkeypatch):
+    config = json.loads((model / "processor_config.json").read_text())
+    config["image_processor"]["image_mean"][0] += 0.01
+    (model / "processor_config.json").write_text(json.dumps(config))
+
+
+def nudge_one_weight(model, data, monkeypatch):
+    weights, before = load_file(model / "model.safetensors"), (model / "model.safetensors").stat()
+    weights = {name: weight.clone() for name, weight in weights.items()}
+    weights[max(weights)].view(-1)[-1] += 1e-3
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    os.utime(model / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def change_the_config(model, data, monkeypatch):
+    config = json.loads((model / "config.json").read_text())
+    config["text_config"]["rms_norm_eps"] = 1e-3
+    (model / "config.json").write_text(json.dumps(config))
+
+
+def move_to_another_device(model, data, monkeypatch):
+    monkeypatch.setattr(dpo.identity, "device_name", lambda _: "another kind")
+
+
+@pytest.mark.parametrize(
+    ("change", "scored", "encoded"),
+    [
+        ({}, 0, 0),
+        (edit_a_token, 1, 0),
+        (mask_a_turn, 1, 0),
+        (repaint_in_place, 1, 1),
+        (change_normalisation, 2, 2),
+        ({"max_image_size": 40}, 2, 2),
+        *((change, 3, 2) for change in (nudge_one_weight, change_the_config, move_to_another_device)),
+        *(
+            (flags, 3, 2)
+            for flags in ({"bits": 8}, {"bf16": True}, {"quant_type": "fp4"}, {"double_quant": False})
+        ),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_a_change_misses_the_cache(
+    tiny_model, pictures, tmp_path, monkeypatch, work, change, scored, encoded
+):
+    model = shutil.copytree(tiny_model("llava"), tmp_path / "model")
+    job = JOB | {"bits": 4, "token_budget": 1, "vision_cache_gib": 1, "dataloader_num_workers": 0}
+    assert train(model, pictures, output_dir=tmp_path / "first", **job) == 0
+    if callable(change):
+        change = change(model, pictures, monkeypatch) or {}
+    assert train(model, pictures, **job | change) == 0
+    assert (work["reference"], work["tower"]) == (scored, encoded)
+
+
+def test_a_miss_scores_the_whole_micro_batch_and_stored_scores_win(llama, data):
+    scorer, groups = load_scorer(llama, data)
+    seen = []
+
+    def numbered(batch):
+        seen.append(len(batch.groups))
+        return torch.full(batch.turns.shape, -float(len(seen)))
+
+    stored = Stored(numbered, feature_cache())
+    stored(scorer.prepare(groups[1:2]))
+    for _ in ("before it is on disk", "from disk"):
+        batch = scorer.prepare(groups[:3])
+        assert torch.equal(stored(batch), torch.tensor([-2.0, -1.0, -2.0]).view(3, 1, 1) * (batch.turns >= 0))
+        stored.cache.flush()
+    assert seen == [1, 3]
+
+
+def test_an_overflow_is_not_stored():
+    cache = feature_cache()
+    cache.put("key", torch.tensor([1.0, torch.nan]))
+    cache.flush()
+    assert cache.get("key", torch.device("cpu")) is None
+
+
+def test_damaged_swapped_and_half_written_entries_change_nothing(tiny_model, pictures, tmp_path, work):
+    model, job = tiny_model("llava"), JOB | {"max_steps": 2}
+    assert train(model, pictures, output_dir=tmp_path / "first", **job) == 0
+    for name in ("reference-scores", "vision-features", "weights"):
+        *others, last = paths = entries(name)
+        contents = [path.read_bytes() for path in paths]
+        for path, content in zip(others, contents[1:], strict=True):
+            path.write_bytes(content)
+        last.write_bytes(contents[-1][:-9])
+    assert train(model, pictures, **job) == 0
+    assert work == {"reference": 3, "tower": 2}
+    assert learning_metrics(tmp_path / "run") == learning_metrics(tmp_path / "first")
+
+
+@pytest.mark.parametrize("fault", ["no folder", "full"])
+def test_an_unwritable_cache_gives_one_warning(tiny_model, pictures, tmp_path, monkeypatch, capsys, fault):
+    build = data_utils.indexing.index._build
+
+    def full(path, *rest):
+        if path.is_relative_to(os.environ["LORA_DPO_CACHE"]):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return build(path, *rest)
+
+    if fault == "full":
+        monkeypatch.setattr(data_utils.indexing.index, "_build", full)
+        monkeypatch.setattr("data_utils.disk_cache.DISK_RESERVE", 2**60)
+    else:
+        monkeypatch.setenv("LORA_DPO_CACHE", str(pictures / "below a file"))
+    assert train(tiny_model("llava"), pictures, max_steps=3, **JOB) == 0
+    assert capsys.readouterr().err.count("Warning") == 1
+    assert losses(tmp_path / "run")[-1] < 0.6
+
+
+@pytest.mark.parametrize(
+    ("flags", "copies", "kept"),
+    [
+        ({}, 1, False),
+        ({"eval_ratio": 0.4}, 1, False),
+        ({"eval_ratio": 0.7, "eval_steps": 1, "max_steps": 2}, 1, True),
+        ({"num_train_epochs": 2}, 1, True),
+        ({"num_train_epochs": 2, "vision_cache_gib": 0}, 1, False),
+        ({"num_train_epochs": 2, "forward": "concatenated"}, 1, False),
+        ({"precompute_ref_log_probs": True}, 1, True),
+        ({"vision_cache_gib": 1}, 1, True),
+        ({}, 2, True),
+    ],
+    ids=str,
+)
+def test_features_are_kept_only_if_they_will_be_read_again(tiny_model, pictures, flags, copies, kept):
+    pictures.write_text(pictures.read_text() * copies)
+    assert (
+        start_run(tiny_model("llava"), pictures, **flags).learner.scorer.feature_cache is not None
+    ) == kept
+
+
+def test_the_feature_cache_keeps_to_its_limit(tiny_model, pictures, work):
+    assert train(tiny_model("llava"), pictures, max_steps=3, vision_cache_gib=12 * 1024 / 2**30, **JOB) == 0
+    assert len(entries("vision-features")) == 1
+    assert work["tower"] == 4
+
+
+def test_flags_that_cannot_act_say_so(llama, data, capsys):
+    assert train(llama, data, max_steps=1, vision_cache_gib=1) == 0
+    assert "--vision_cache_gib has no effect" in capsys.readouterr().err
+    assert train(llama, data, precompute_ref_log_probs=True, reference_cache=False) == 2

@@ -1,0 +1,139 @@
+"""Real sizes fit consumer cards, memory grows no faster than it must, and the estimate knows how much."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers as hf
+
+from benchmarks.random_models import MODELS
+from models.footprint import Load, footprint_of, tower_bytes
+from models.hardware import Card
+from models.head import CHUNK_TOKENS, score_tokens
+from models.settings import ModelSettings
+from tests.counting import AMPERE, GIB, Counter, count_step, group_of, size_of
+
+TURING = Card((7, 5), has_varlen=False)
+
+
+@functools.cache
+def config_of(name):
+    if name in MODELS:
+        return MODELS[name]()[0]
+    # Qwen2.5-0.5B's widths and vocabulary. Few layers are quick to count.
+    sizes = {
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+    }
+    return hf.Qwen2Config(**sizes, num_hidden_layers=4, vocab_size=151936, tie_word_embeddings=True)
+
+
+def real_size_group(name):
+    """With the number of its media tokens."""
+    config = config_of(name)
+    if name == "llava-7b":
+        media, ids = {"pixel_values": torch.empty(1, 3, 336, 336)}, [config.image_token_id] * 576
+        return group_of(576 + 32, [256] * 4, media, ids), len(ids)
+    if name == "onevision-7b":
+        media, ids = {"pixel_values_videos": torch.empty(1, 32, 3, 384, 384)}, [config.video_token_id] * 6273
+        return group_of(6273 + 32, [256] * 2, media, ids), len(ids)
+    return group_of(1024, [512] * 2), 0
+
+
+def assert_estimate_is_close(count, config, groups, recomputed, media=0, padded=False, bits=4):
+    footprint = footprint_of(config, ModelSettings(model_name_or_path="m", bits=bits), torch.bfloat16, 16, 16)
+    if media:
+        footprint = replace(footprint, tower=tower_bytes(config, groups[0], torch.bfloat16) / media)
+    load = Load.of([size_of(group, media) for group in groups], padded)
+    assert footprint.weights + footprint.adapter == pytest.approx(count.fixed, rel=0.01)
+    # The weights are most of the peak, and would hide any error in the rest.
+    assert footprint.activations(load, recomputed) == pytest.approx(count.peak - count.fixed, rel=0.15)
+
+
+@pytest.mark.parametrize(("name", "cap"), [("llama-8b", 7), ("llava-7b", 6), ("onevision-7b", 11)])
+def test_real_sizes_fit_consumer_cards_as_estimated(name, cap):
+    config, (group, media) = config_of(name), real_size_group(name)
+    layers = config.get_text_config().num_hidden_layers
+    count = count_step(config, [group], layers)
+    assert 4 * GIB < count.fixed < count.peak <= cap * GIB
+    assert_estimate_is_close(count, config, [group], layers, media)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "recomputed", "options"),
+    [
+        ([(64, [192, 192])] * 4, 4, {}),
+        ([(64, [192, 192])] * 4, 0, {}),
+        ([(4000, [100, 200])], 4, {}),
+        ([(4000, [100, 200])], 2, {}),
+        ([(4000, [100, 200])], 0, {"card": TURING}),
+        ([(4000, [100, 200])], 0, {"bits": 16}),
+        ([(2000, [100] * 20)], 1, {}),
+        ([(20, [5, 9])], 4, {}),
+        ([(300, [500, 200]), (100, [50, 90])], 4, {"forward": "concatenated"}),
+        ([(3000, [50, 20])], 0, {"forward": "concatenated"}),
+    ],
+    ids=str,
+)
+def test_the_estimate_follows_lengths_recomputation_and_the_forward(lengths, recomputed, options):
+    config, groups = config_of("small"), [group_of(*group) for group in lengths]
+    count = count_step(config, groups, recomputed, **options)
+    padded, bits = "forward" in options, options.get("bits", 4)
+    assert_estimate_is_close(count, config, groups, recomputed, padded=padded, bits=bits)
+
+
+def test_the_estimate_knows_when_the_tower_is_the_peak():
+    config = hf.LlavaOnevisionConfig(
+        **config_of("onevision-7b").to_dict() | {"text_config": config_of("small")}
+    )
+    config.vision_config.num_hidden_layers = 3
+    group, media = real_size_group("onevision-7b")
+    count = count_step(config, [group], 4)
+    assert count.peak > 1.05 * count_step(config, [replace(group, media={})], 4).peak
+    assert_estimate_is_close(count, config, [group], 4, media)
+
+
+@pytest.mark.parametrize("card", [AMPERE, TURING], ids=["one call", "span by span"])
+@pytest.mark.parametrize(("prefix", "answers"), [(10240, 2), (1024, 20)], ids=["prompt", "answers"])
+def test_memory_and_work_grow_no_faster_than_the_tokens(card, prefix, answers):
+    """Attention itself grows faster, but runs inside its kernel, which writes only its output."""
+    before, after = (
+        count_step(config_of("small"), [group_of(p, [256] * k)], 4, card)
+        for p, k in ((1024, 2), (prefix, answers))
+    )
+    growth = (prefix + 256 * answers) / (1024 + 256 * 2)
+    assert 1 < (after.peak - after.fixed) / (before.peak - before.fixed) <= growth
+    # The head's share grows with the scored tokens.
+    assert 1 < after.multiply_adds / before.multiply_adds <= max(growth, answers / 2)
+    assert 1 < after.written / before.written <= max(growth, answers / 2)
+
+
+def test_recomputation_leaves_out_each_blocks_last_layer():
+    config, groups = config_of("small"), [group_of(100, [50, 50])]
+    extra = count_step(config, groups, 4).multiply_adds - count_step(config, groups, 0).multiply_adds
+    attention, mlp = 2 * 896 * (896 + 128), 3 * 896 * 4864
+    assert extra == pytest.approx(4 * 200 * (attention + mlp * 2 / 3), rel=0.05)
+
+
+def test_logit_memory_is_flat_in_length_at_a_150k_vocabulary():
+    def peak(tokens):
+        head = torch.nn.Linear(8, 151936, bias=False, device="meta").requires_grad_(False)
+        states = torch.empty(tokens, 8, device="meta", requires_grad=True)
+        targets = torch.zeros(tokens, dtype=torch.long, device="meta")
+        with Counter() as counter:
+            score_tokens(states, head, targets, ["entropy"])["logps"].sum().backward()
+        return counter.peak
+
+    assert CHUNK_TOKENS * 151936 * 4 < peak(1000) < peak(10_000) < 1.01 * peak(1000)
+
+
+def test_the_counter_sees_what_is_alive_together():
+    with Counter() as counter:
+        first = torch.ones(1000)
+        second = first.view(10, 100) + 1
+        del first
+        second = second * 2
+    assert (counter.peak, counter.bytes) == (8000, 4000)
