@@ -9,8 +9,7 @@ from benchmarks.trainers import Result
 from benchmarks.workloads import Workload
 
 GIB = 2**30
-# Of a summed log-probability. In 16 bits it depends on shapes and kernels, so there the equal token counts
-# have to vouch for the scored tokens.
+# Of a summed log-probability, which in 16 bits depends on shapes and kernels.
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 
@@ -38,14 +37,16 @@ def disagreement(measured: Round) -> str:
     if isinstance(ours, str):
         return f"{name}, ours: {ours}"
     for side, other in measured.results.items():
-        if other == "failed":
-            return f"{name}, {side}: failed"
+        if other == "failed" or (other == "out of time" and side == "concatenated"):
+            return f"{name}, {side}: {other}"
         if isinstance(other, str):
             continue
         # TRL takes each of K answers once for every pair that it is in.
         copies = measured.workload.answers - 1 if side == "trl" else 1
         if other.tokens != [count * copies for count in ours.tokens[: len(other.tokens)]]:
             return f"{name}: {side} saw {other.tokens} tokens, and we {ours.tokens}"
+        if other.scored != ours.scored * copies:
+            return f"{name}: {side} scored {other.scored} tokens, and we {ours.scored}"
         pairs = zip(ours.logps, other.logps, strict=True)
         if not all(abs(a - b) <= TOLERANCE[measured.dtype] * abs(a) for a, b in pairs):
             return f"{name}: {side} starts at log-probabilities {other.logps}, and we at {ours.logps}"
@@ -87,6 +88,7 @@ def _figures(measured: Round) -> Iterator[tuple[str, float | str]]:
             yield f"peak memory against {side}", measured.peak(ours) / measured.peak(result)
     if isinstance(ours, str):
         return
+    yield "necessary TFLOP a step", timed(ours.flops) / measured.workload.steps / 1e12
     yield "matmul GFLOP/s", measured.matmul_rate / 1e9
     yield "our time over the floor", timed(ours.seconds) * measured.matmul_rate / timed(ours.flops)
     if timed(ours.seconds, epoch=1):

@@ -1,6 +1,6 @@
 """lora-dpo against TRL and against its own concatenated forward: time per step, and peak memory.
 
-    python -m benchmarks.speed [--suite hub|cards|tiny] [--only NAME ...] [--repeats 3] [--best_repeats 1]
+    python -m benchmarks.speed [--suite hub|growth|cards|tiny] [--only NAME ...] [--repeats 3]
 
 Each measurement is a fresh process with a cold cache, and the sides alternate. Run it on an idle machine.
 It fails if the sides disagree on the first step's scores, or if lora-dpo does not fit under its cap.
@@ -10,13 +10,16 @@ import argparse
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
+
+import torch
 
 from benchmarks.report import Round, disagreement, report
 from benchmarks.trainers import Job, Result
@@ -30,11 +33,13 @@ def in_fresh_process(job: Job, timeout: float) -> dict | str:
     """What the job returns, or why it gave nothing. This process never touches the card."""
     with tempfile.TemporaryDirectory() as output:
         command = [sys.executable, "-m", "benchmarks.trainers", json.dumps(asdict(job), default=str), output]
+        # With several cards in sight, TRL would try to use them all.
+        first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         try:
             done = subprocess.run(
                 command,
                 cwd=ROOT,
-                env=os.environ | {"LORA_DPO_CACHE": f"{output}/cache"},
+                env=os.environ | {"LORA_DPO_CACHE": f"{output}/cache", "CUDA_VISIBLE_DEVICES": first_card},
                 capture_output=True,
                 text=True,
                 timeout=None if timeout == math.inf else max(timeout, 0),
@@ -43,12 +48,16 @@ def in_fresh_process(job: Job, timeout: float) -> dict | str:
             return "out of time"
         if done.returncode:
             print(done.stderr[-3000:], file=sys.stderr)
+            if job.side == "trl" and re.search(r"^(Import|ModuleNotFound)Error", done.stderr, re.MULTILINE):
+                return "does not import"
             return "out of memory" if "OutOfMemory" in done.stderr or "not fit" in done.stderr else "failed"
         return json.loads((Path(output) / "result.json").read_text())
 
 
 def sides_of(workload: Workload) -> list[str]:
-    against_trl = workload.media != "video" and find_spec("trl") is not None
+    if workload.alone:
+        return ["ours"]
+    against_trl = workload.media != "video" and all(map(find_spec, ("trl", "datasets")))
     against_own = workload.cap_gib is not None or not against_trl
     return ["ours", *["concatenated"] * against_own, *["trl"] * against_trl]
 
@@ -60,15 +69,17 @@ def measure(workload: Workload, repeats: int, best_repeats: int, deadline: float
         for number, best in enumerate([False] * repeats + [True] * best_repeats):
             if rounds and time.monotonic() + rounds[0].wall_seconds > deadline:
                 break
+            started, results = time.monotonic(), {}
             job = Job(workload, "setting up", best, Path(name), seed=number % repeats)
             if isinstance(machine := in_fresh_process(job, deadline - time.monotonic()), str):
                 print(f"{workload.name}: setting up: {machine}", flush=True)
                 break
-            started, results = time.monotonic(), {}
             for side in sides_of(workload)[:: -1 if number % 2 else 1]:
                 answer = in_fresh_process(Job(**vars(job) | {"side": side}), deadline - time.monotonic())
                 results[side] = answer if isinstance(answer, str) else Result(**answer)
                 print(f"{workload.name}, {side}{' at its best' * best}: {results[side]}", flush=True)
+            if rounds and "out of time" in results.values():
+                break
             rounds.append(Round(workload, best, results, time.monotonic() - started, **machine))
     return rounds
 
@@ -84,6 +95,9 @@ def main() -> int:
     if not set(flags.only or ()) <= set(names) or flags.repeats < 1 or flags.best_repeats < 0:
         parser.error(f"--only takes {', '.join(names)}; --repeats at least 1, --best_repeats at least 0")
     workloads = [workload for workload in SUITES[flags.suite] if workload.name in (flags.only or names)]
+    if flags.suite in ("hub", "growth") and torch.cuda.is_available():
+        # There steps are quick, and the first ones load kernels.
+        workloads = [replace(workload, warm_up=2, steps=12) for workload in workloads]
     end, rounds, faults = time.monotonic() + (CARD_SECONDS if flags.suite == "cards" else math.inf), [], []
     for index, workload in enumerate(workloads):
         deadline = time.monotonic() + (end - time.monotonic()) / (len(workloads) - index)

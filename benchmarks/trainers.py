@@ -18,7 +18,7 @@ from benchmarks.floor import computes_in_bf16, matmul_rate, necessary_flops
 from benchmarks.workloads import SEED, Workload, write_rows
 from models.hardware import device_name
 from models.loading import load_config, load_model, load_processor
-from models.memory import peak_bytes
+from models.memory import peak_bytes, prefer_expandable_segments
 from models.settings import ModelSettings
 
 RANK, ALPHA, LEARNING_RATE, LONGEST_EDGE = 16, 32, 5e-5, 1024
@@ -46,6 +46,7 @@ class Result:
     tokens: list[int] = field(default_factory=list)  # counting the prompt once per answer
     logps: list[float] = field(default_factory=list)  # of the first step: chosen and rejected
     flops: list[int] = field(default_factory=list)
+    scored: int = 0  # tokens in an epoch
     clock: float = field(default=0.0, repr=False)
 
     def start(self) -> None:
@@ -126,6 +127,7 @@ def run_ours(job: Job, output: Path) -> Result:
     result.read_log([json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()])
     for number in range(run.steps.order.steps_per_epoch):
         groups = [run.steps.dataset.encode(index) for index in run.steps.order[number]]
+        result.scored += sum(len(answer.scored) for group in groups for answer in group.answers)
         result.flops.append(necessary_flops(run.learner.scorer, groups))
     return result
 
@@ -151,6 +153,7 @@ def run_trl(job: Job, output: Path) -> Result:
 
     decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
     pairs = math.comb(workload.answers, 2)
+    at_once = pairs if job.best and torch.cuda.is_available() else 1  # of a group's pairs
     trainer = trl.DPOTrainer(
         model,
         args=trl.DPOConfig(
@@ -159,8 +162,8 @@ def run_trl(job: Job, output: Path) -> Result:
             bf16=_dtype() == torch.bfloat16,
             fp16=_dtype() == torch.float16,
             learning_rate=LEARNING_RATE,
-            per_device_train_batch_size=workload.batch,
-            gradient_accumulation_steps=pairs,
+            per_device_train_batch_size=workload.batch * at_once,
+            gradient_accumulation_steps=pairs // at_once,
             num_train_epochs=1,
             gradient_checkpointing=not job.best,
             dataloader_num_workers=2 if job.best and torch.cuda.is_available() else 0,
@@ -179,6 +182,7 @@ def run_trl(job: Job, output: Path) -> Result:
         callbacks=[Timer()],
     )
     trainer.train()
+    result.scored = sum(int(batch["completion_mask"].sum()) for batch in trainer.get_train_dataloader())
     result.read_log([line for line in trainer.state.log_history if "logps/chosen" in line])
     return result
 
@@ -205,6 +209,7 @@ def _dtype() -> torch.dtype:
 
 
 def main(description: str, output: str) -> None:
+    prefer_expandable_segments()  # for every side, and before anything starts CUDA
     fields = json.loads(description)
     job = Job(**fields | {"workload": Workload(**fields["workload"]), "folder": Path(fields["folder"])})
     if job.side == "setting up":

@@ -34,6 +34,7 @@ class Workload:
     second_epoch: bool = False
     cap_gib: float | None = None
     tiny: bool = False
+    alone: bool = False  # no other side runs
 
 
 # A 640 x 480 picture makes 5 of SmolVLM's tiles. On a CPU such a step takes too long to need a warm-up.
@@ -44,9 +45,13 @@ HUB = [
     Workload("ranked", SMOLVLM, 16, 64, answers=4, media="image"),
     Workload("video", SMOLVLM2, 16, 64, media="video", frames=8),
 ]
+GROWTH = [
+    Workload(name, SMOLLM, prompt, 64, answers, spread=0, alone=True)
+    for name, prompt, answers in (("base", 256, 2), ("prompt-x10", 2560, 2), ("answers-20", 256, 20))
+]
 # The caps are promises about these very lengths, so they do not vary.
 CARDS = [
-    replace(workload, steps=3, warm_up=1, spread=0)
+    replace(workload, steps=2, warm_up=1, spread=0)
     for workload in (
         Workload("llama-8b", "llama-8b", 1020, 511, cap_gib=7),
         Workload("llava-7b", "llava-7b", 16, 255, answers=4, media="image", cap_gib=6),
@@ -57,7 +62,7 @@ TINY = [
     replace(w, prompt=9, answer=7, frames=min(w.frames, 2), steps=1, spread=0.5, second_epoch=True, tiny=True)
     for w in CARDS
 ]
-SUITES = {"hub": HUB, "cards": CARDS, "tiny": TINY}
+SUITES = {"hub": HUB, "growth": GROWTH, "cards": CARDS, "tiny": TINY}
 
 
 def write_rows(workload: Workload, processor: Any, folder: Path, seed: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 
 from data_utils.errors import RowError, UserError
 from data_utils.groups import EncodedGroup, Group, GroupSize, Origin
-from data_utils.indexing.records import origin_of, unpack_group
+from data_utils.indexing.records import HAS_VIDEO, origin_of, unpack_group
 from data_utils.tokens.encoding import Encoder
 
 ROWS_LISTED = 10
@@ -61,27 +62,36 @@ class Dataset:
         totals = {name: int(counts[list(indices)].sum()) for name, counts in self._counts.items()}
         return {"groups": len(indices), **totals}
 
-    def sizes(self, indices: Sequence[int]) -> list[GroupSize]:
-        return list(map(GroupSize._make, self.size_table[list(indices)].tolist()))
+    def origin(self, index: int) -> Origin:
+        return origin_of(self.table, self.usable[index])
 
-    @cached_property
-    def size_table(self) -> np.ndarray:
-        """[groups, the fields of GroupSize]"""
-        prefix, media = (self.column(name).to_numpy() for name in ("prefix_length", "media_length"))
-        lengths = (self._over_answers(how, "answer_lengths") for how in (np.add, np.maximum))
-        scored = self._over_answers(np.add, "scored_tokens")
-        return np.stack(
-            [prefix, media, self._answer_counts[self.usable], *lengths, scored], 1, dtype=np.int64
-        )
+    def sizes(self, indices: Sequence[int]) -> list[GroupSize]:
+        return list(map(GroupSize._make, self._size_table[list(indices)].tolist()))
+
+    @property
+    def all_sizes(self) -> Any:
+        """A GroupSize with an array over all groups in each field."""
+        return GroupSize(*self._size_table.T)
+
+    def all_tokens(self, padded: bool) -> np.ndarray:
+        """What each group computes in a micro-batch of its own."""
+        size = self.all_sizes
+        return size.answers * size.width if padded else size.prefix + size.answer_tokens
 
     @cached_property
     def smallest(self) -> int:
         return int(self._counts["input_tokens"].argmin())
 
-    def prompt_media(self) -> list[tuple[int, ...]]:
-        """For each group with pictures or video, their keys."""
-        keys = self.column("link_keys").filter(pc.greater(self.column("kinds"), 0))
-        return list(map(tuple, keys.to_pylist()))
+    @property
+    def has_video(self) -> bool:
+        return bool((self.column("kinds").to_numpy() & HAS_VIDEO).any())
+
+    def media_keys(self) -> dict[int, tuple[int, ...]]:
+        """Of the groups that have pictures or video. Equal for equal files."""
+        indices = self.column("kinds").to_numpy().nonzero()[0]
+        return dict(
+            zip(indices.tolist(), map(tuple, self.column("link_keys").take(indices).to_pylist()), strict=True)
+        )
 
     def shortest_of_each_kind(self) -> dict[int, EncodedGroup]:
         """The shortest group of text, of pictures and of video (at two frames), where there are such."""
@@ -155,12 +165,20 @@ class Dataset:
         return self.table["ranks"].combine_chunks().value_lengths().fill_null(0).to_numpy()
 
     @cached_property
+    def _size_table(self) -> np.ndarray:
+        """[groups, the fields of GroupSize]"""
+        prefix, media = (self.column(name).to_numpy() for name in ("prefix_length", "media_length"))
+        lengths = (self._over_answers(how, "answer_lengths") for how in (np.add, np.maximum))
+        answers, scored = self._answer_counts[self.usable], self._over_answers(np.add, "scored_tokens")
+        return np.stack([prefix, media, answers, *lengths, scored], 1, dtype=np.int64)
+
+    @cached_property
     def _counts(self) -> dict[str, np.ndarray]:
-        size = GroupSize(*self.size_table.T)
+        size = self.all_sizes
         return {
-            "tokens": np.asarray(size.scored),
+            "tokens": size.scored,
             "chosen_tokens": pc.list_element(self.column("scored_tokens"), 0).to_numpy(),
-            "input_tokens": np.asarray(size.prefix * size.answers + size.answer_tokens),
+            "input_tokens": size.prefix * size.answers + size.answer_tokens,
         }
 
     def _over_answers(self, how: np.ufunc, name: str) -> np.ndarray:

@@ -2,7 +2,9 @@
 
 import errno
 import hashlib
+import logging
 import os
+import re
 import secrets
 import shutil
 import time
@@ -11,7 +13,11 @@ from pathlib import Path
 
 from data_utils.cache import cache_root, warn_unwritable
 
+log = logging.getLogger("lora_dpo")
+
 HEADER = b"lora-dpo cache 1\n"
+# An entry, or one that is being written. The cache's root is the user's choice, so nothing else is ours.
+ENTRY_NAME = re.compile(r"[0-9a-f]{62}\.(entry|[0-9a-f]{16})")
 DISK_RESERVE = 2**30  # checkpoints may share the disk, and matter more
 # Other runs write too, so the folder is measured again whenever this share of the limit has been written.
 SHARE_BETWEEN_SCANS = 0.05
@@ -69,32 +75,38 @@ class DiskCache:
                 aside.unlink()
 
     def size(self) -> int:
-        return sum(size for _, size, _ in self._entries())
+        total = sum(size for _, size, _ in self._entries())
+        self.allowance = min(self.limit - total, int(SHARE_BETWEEN_SCANS * self.limit))
+        return total
 
     def _path(self, key: str) -> Path:
         name = hashlib.sha256(key.encode()).hexdigest()
-        return self.folder / name[:2] / name[2:]
+        return self.folder / name[:2] / f"{name[2:]}.entry"
 
-    def _make_room(self, size: int) -> bool:
-        if size <= self.allowance or size > self.limit:
-            return size <= self.allowance
-        entries = sorted(self._entries())
-        wanted = max(size, int(SHARE_BETWEEN_SCANS * self.limit))
+    def _make_room(self, needed: int) -> bool:
+        if needed <= self.allowance:
+            return True
+        entries = sorted(self._entries()) if needed <= self.limit else []
+        wanted = max(needed, int(SHARE_BETWEEN_SCANS * self.limit))
         room = self.limit - sum(size for _, size, _ in entries)
-        for used, freed, path in entries:
+        for used, size, path in entries:
             if room >= wanted or used >= self.opened:
                 break
             with suppress(OSError):
                 os.unlink(path)
-                room += freed
-        self.allowance, self.accepting = min(room, wanted), room >= size
+                room += size
+        self.allowance, self.accepting = min(room, wanted), room >= needed
+        if not self.accepting:
+            log.warning(
+                f"The cache {self.folder} has reached its size limit. What it lacks is computed each time."
+            )
         return self.accepting
 
     def _entries(self) -> list[tuple[float, int, str]]:
         """When each file was last used, its size and its path."""
         entries = []
         for folder, _, names in os.walk(self.folder):
-            for name in names:
+            for name in filter(ENTRY_NAME.fullmatch, names):
                 with suppress(OSError):
                     status = os.stat(path := os.path.join(folder, name))
                     entries.append((status.st_mtime, _on_disk(status.st_size), path))

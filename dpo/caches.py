@@ -1,13 +1,16 @@
 """Which frozen results a run keeps on disk: reference scores, and vision features if they are read again."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass
 
-from data_utils.dataset import Dataset
 from data_utils.disk_cache import DiskCache
+from data_utils.groups import Origin
 from dpo.settings import TrainSettings
+from dpo.usage import Usage
 from models.memory import GIB, in_words
 from models.tensor_cache import TensorCache
+from models.vision import FeatureCache
 
 log = logging.getLogger("lora_dpo")
 
@@ -17,49 +20,46 @@ SCORES_GIB, FEATURES_GIB = 8, 20  # a group's scores take one or two blocks of 4
 @dataclass(frozen=True)
 class Caches:
     scores: TensorCache | None = None
-    features: TensorCache | None = None
+    features: FeatureCache | None = None
 
-    def flush(self) -> None:
+    def flush(self, above_bytes: int = 0) -> None:
         for cache in filter(None, (self.scores, self.features)):
-            cache.flush()
+            cache.flush(above_bytes)
 
 
-def open_caches(
-    settings: TrainSettings, identity: str, forward: str, datasets: list[Dataset], reads: list[float]
-) -> Caches:
-    """`reads` says how often the run goes through each data set."""
-    reason = _why_no_features(settings, forward, datasets, reads)
-    if reason and settings.vision_cache_gib:
-        log.warning(f"--vision_cache_gib has no effect: {reason}.")
-    elif reason and any(dataset.size_table[:, 1].any() for dataset in datasets):
-        log.info(f"Vision features are not cached: {reason}.")
-    return Caches(
-        _open("reference scores", SCORES_GIB, identity) if settings.reference_cache else None,
-        None if reason else _open("vision features", settings.vision_cache_gib or FEATURES_GIB, identity),
+def open_caches(settings: TrainSettings, identity: str, forward: str, usages: list[Usage]) -> Caches:
+    scores = (
+        TensorCache(_store("reference scores", SCORES_GIB), identity) if settings.reference_cache else None
     )
-
-
-def _why_no_features(
-    settings: TrainSettings, forward: str, datasets: list[Dataset], reads: list[float]
-) -> str:
-    media = [dataset.prompt_media() for dataset in datasets]
-    everywhere = [keys for of_dataset in media for keys in of_dataset]
-    if not everywhere:
-        return "the data has no pictures or video"
-    if forward != "shared":
-        return "the concatenated forward encodes media itself"
-    if settings.vision_cache_gib is not None:
-        return "" if settings.vision_cache_gib else "--vision_cache_gib is 0"
-    read_again = any(keys and count > 1 for keys, count in zip(media, reads, strict=True))
-    if read_again or settings.precompute_ref_log_probs or len(set(everywhere)) < len(everywhere):
-        return ""
-    return "this run reads none twice (--vision_cache_gib keeps them for other runs)"
-
-
-def _open(what: str, limit_gib: float, identity: str) -> TensorCache:
-    store = DiskCache(what.replace(" ", "-"), int(limit_gib * GIB))
-    if log.isEnabledFor(logging.INFO):
+    has_media = any(usage.dataset.all_sizes.media.any() for usage in usages)
+    if settings.vision_cache_gib and not (has_media and forward == "shared"):
+        log.warning("--vision_cache_gib has no effect without pictures or video on the shared forward.")
+    if settings.vision_cache_gib == 0 or not (has_media and forward == "shared"):
+        return Caches(scores)
+    everything = settings.vision_cache_gib or settings.precompute_ref_log_probs or usages[0].times > 1
+    wanted = None if everything else _read_again(usages)
+    if wanted == set():
         log.info(
-            f"Cache of {what}: {store.folder}, {in_words(store.size())} of at most {in_words(store.limit)}."
+            "No vision features are stored, as this run reads none twice. --vision_cache_gib stores them."
         )
-    return TensorCache(store, identity)
+    # Even then it is open for reading: an earlier epoch or another run may have left features.
+    store = _store("vision features", settings.vision_cache_gib or FEATURES_GIB)
+    return Caches(scores, FeatureCache(store, identity, wanted))
+
+
+def _read_again(usages: list[Usage]) -> set[Origin]:
+    """The rows that are evaluated more than once, and those whose media another row has too."""
+    media = [usage.dataset.media_keys() for usage in usages]
+    uses = Counter(keys for by_group in media for keys in by_group.values())
+    return {
+        usage.dataset.origin(index)
+        for usage, by_group in zip(usages, media, strict=True)
+        for index, keys in by_group.items()
+        if usage.times > 1 or uses[keys] > 1
+    }
+
+
+def _store(what: str, limit_gib: float) -> DiskCache:
+    store = DiskCache(what.replace(" ", "-"), int(limit_gib * GIB))
+    log.info(f"Cache of {what}: {store.folder}, {in_words(store.size())} of at most {in_words(store.limit)}.")
+    return store

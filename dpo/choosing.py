@@ -1,13 +1,13 @@
 """Choosing the token budget and the layers to recompute, from the memory that is free."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from data_utils.dataset import Dataset
-from data_utils.groups import GroupSize
 from models.footprint import Footprint, Load
 
 SMALLEST_BUDGET = 256
@@ -36,7 +36,7 @@ class Demand:
 
     @classmethod
     def of(cls, dataset: Dataset, groups_per_rank: int, padded: bool) -> Self:
-        size, tokens = columns_of(dataset), tokens_of(dataset, padded)
+        size, tokens = dataset.all_sizes, dataset.all_tokens(padded)
         if padded:
             keys, media = tokens, size.answers * size.media
             scored = 2 * size.answers * size.longest_answer + size.scored
@@ -57,16 +57,6 @@ class Demand:
             max(alone.media, int(tokens * self.media_per_token)),
             alone.padded_width,
         )
-
-
-def columns_of(dataset: Dataset) -> GroupSize:
-    """With an array over all groups in each field."""
-    return GroupSize(*dataset.size_table.T)
-
-
-def tokens_of(dataset: Dataset, padded: bool) -> np.ndarray:
-    size = columns_of(dataset)
-    return np.asarray(size.answers * size.width if padded else size.prefix + size.answer_tokens)
 
 
 def options(
@@ -90,7 +80,7 @@ def options(
     return sorted((Choice(budget, count) for budget in budgets for count in counts), key=time_per_token)
 
 
-def fastest_within(room: float, choices: list[Choice], footprint: Footprint, demand: Demand) -> Choice:
+def fastest_within(room: float, choices: list[Choice], peak: Callable[[Choice], int]) -> Choice:
     """Where nothing fits by the estimate, the fastest of those that need least: the estimate may be high."""
-    peaks = [footprint.peak(demand.load(choice.token_budget), choice.recomputed_layers) for choice in choices]
-    return next(choice for choice, peak in zip(choices, peaks, strict=True) if peak <= max(room, min(peaks)))
+    room = max(room, min(map(peak, choices)))
+    return next(choice for choice in choices if peak(choice) <= room)

@@ -4,152 +4,103 @@ import gc
 import logging
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 
 from data_utils.dataset import Dataset
 from data_utils.errors import UserError
-from data_utils.steps import StepSource
+from data_utils.packing import Split
+from data_utils.steps import Order
 from dpo.backbone import Backbone
-from dpo.choosing import Choice, Demand, columns_of, fastest_within, options, tokens_of
+from dpo.choosing import Choice, Demand, fastest_within, options
+from dpo.launch import least_on_any_rank
 from dpo.optimizer import STATE_BYTES
-from dpo.rehearsal import Rehearsal, rehearse
+from dpo.rehearsal import Pace, rehearse, surveyed_plans, trials_for
 from dpo.settings import TrainSettings
 from models.footprint import FP32, Footprint, footprint_of, tower_bytes
+from models.hardware import card_of
 from models.memory import claim_memory, in_words
 from models.recomputation import recompute_first
 from models.scorer import Scorer
 
 log = logging.getLogger("lora_dpo")
 
-ESTIMATE_ERROR = 0.15
-# The share of free memory to plan for. A card's allocator fragments, and a CPU's gets the process killed.
+ESTIMATE_ERROR = 0.15  # of the activations. The weights are known.
+# Of the memory that is left for activations. A card's allocator fragments, and a CPU's wastes far more.
 PLANNED_SHARE = {"cuda": 0.85, "cpu": 0.4}
-RETREAT = 0.75  # of the activations, after a rehearsal that ran out of memory
+RETREAT = 0.25  # the share of the activations to give up after a rehearsal that ran out of memory
+
+
+@dataclass(frozen=True)
+class Fit:
+    choice: Choice
+    split: Split
+    held_out_split: Split
+    pace: Pace
 
 
 @dataclass(frozen=True)
 class Fitting:
     settings: TrainSettings
     accelerator: Accelerator
+    datasets: list[Dataset]  # for training, and any held-out one
     footprint: Footprint
     free: int  # bytes, on the rank that has least
-    dataset: Dataset
+    padded: bool
 
     @classmethod
     def estimate(
-        cls, settings: TrainSettings, base: Backbone, accelerator: Accelerator, dataset: Dataset
+        cls, settings: TrainSettings, base: Backbone, accelerator: Accelerator, datasets: list[Dataset]
     ) -> Self:
         """Needs no weights. Refuses a run that is too large by more than the estimate can be wrong."""
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        claimed = claim_memory(base.device, settings.max_memory_gib, local_ranks)
-        free = int(accelerator.gather(torch.tensor([claimed], device=accelerator.device)).min())
+        free = least_on_any_rank(accelerator, claim_memory(base.device, settings.max_memory_gib, local_ranks))
+        per_trained_weight = 2 * FP32 + _unseen_bytes(settings, accelerator)
         footprint = footprint_of(
-            base.config,
-            settings,
-            base.dtype,
-            settings.lora_r,
-            2 * FP32 + _unseen_bytes(settings, accelerator),
+            base.config, settings, base.dtype, settings.lora_r, per_trained_weight, card_of(base.device)
         )
-        if (media := np.asarray(columns_of(dataset).media)).any():
-            tower = tower_bytes(base.config, dataset.encode(int(media.argmax())), base.dtype)
+        if (media := datasets[0].all_sizes.media).any():
+            tower = tower_bytes(base.config, datasets[0].encode(int(media.argmax())), base.dtype)
             footprint = replace(footprint, tower=tower / media.max())
         if settings.gradient_checkpointing is True and not footprint.recomputable_layers:
             raise UserError("This model cannot recompute its layers. Set --gradient_checkpointing auto.")
-        fitting = cls(settings, accelerator, footprint, free, dataset)
-        fitting._announce_estimate(padded=settings.forward == "concatenated")
+        fitting = cls(settings, accelerator, datasets, footprint, free, settings.forward == "concatenated")
+        least = min(fitting.choices, key=fitting.activations)
+        log.info(
+            f"Memory estimate: {in_words(fitting.peak(least))} of the {in_words(free)} that is free. Weights "
+            f"take {in_words(footprint.weights)}, the adapter and its state {in_words(footprint.adapter)}, "
+            f"and activations at least {in_words(fitting.activations(least))}."
+        )
+        if not fitting.may_fit(least):
+            raise fitting.too_large(f"It needs about {in_words(fitting.peak(least))}")
         return fitting
 
-    def settle(self, scorer: Scorer, steps: StepSource, total_steps: int, kept: Choice | None) -> Rehearsal:
-        """Set the scorer and the steps to the fastest choice that really fits. `kept` is a resumed run's."""
-        padded = scorer.forward_name == "concatenated"
-        demand, choices = self._demand_and_choices(padded)
-        room = PLANNED_SHARE[self.accelerator.device.type] * self.free
-        choice = self._as_flags_allow(kept) if kept else fastest_within(room, choices, self.footprint, demand)
-        if not self._may_fit(self._peak(demand, choice)):  # a CPU would not survive the attempt
-            choice = self._retreat(choice, min(room, self._peak(demand, choice) - 1), padded)
-        while True:
-            recompute_first(scorer.stock_model, choice.recomputed_layers)
-            scorer.train()
-            steps.split = replace(steps.split, token_budget=choice.token_budget, padded=padded)
-            if rehearsal := self._rehearse_on_all_ranks(scorer, steps, total_steps, choice):
-                break
-            activations = self.footprint.activations(
-                demand.load(choice.token_budget), choice.recomputed_layers
-            )
-            choice = self._retreat(choice, self._peak(demand, choice) - (1 - RETREAT) * activations, padded)
-        if kept and choice != self._as_flags_allow(kept):
-            log.warning(
-                "The run's earlier token budget and recomputation no longer fit, and are chosen anew."
-            )
-        log.info(
-            f"Micro-batches hold up to {choice.token_budget:,} tokens, and {choice.recomputed_layers} of "
-            f"{self.footprint.layers} layers are recomputed."
-        )
-        return rehearsal
+    @cached_property
+    def demand(self) -> Demand:
+        groups = self.settings.per_device_train_batch_size * self.settings.gradient_accumulation_steps
+        return Demand.of(self.datasets[0], groups, self.padded)
 
-    def _announce_estimate(self, padded: bool) -> None:
-        demand, choices = self._demand_and_choices(padded)
-        least = min(self._peak(demand, choice) for choice in choices)
-        weights, adapter = self.footprint.weights, self.footprint.adapter
-        log.info(
-            f"Memory estimate: {in_words(least)} of the {in_words(self.free)} that is free. Weights take "
-            f"{in_words(weights)}, the adapter and its optimiser {in_words(adapter)}, and activations "
-            f"at least {in_words(least - weights - adapter)}."
-        )
-        if not self._may_fit(least):
-            raise self._too_large(f"It needs about {in_words(least)}", padded)
+    @cached_property
+    def choices(self) -> list[Choice]:
+        flags = self.settings.token_budget, self.settings.gradient_checkpointing
+        return options(self.footprint, self.demand, *flags, on_card=self.accelerator.device.type == "cuda")
 
-    def _rehearse_on_all_ranks(
-        self, scorer: Scorer, steps: StepSource, total_steps: int, choice: Choice
-    ) -> Rehearsal | None:
-        try:
-            unseen = _unseen_bytes(self.settings, self.accelerator)
-            rehearsal = rehearse(scorer, steps, total_steps, choice, self.footprint, unseen)
-        except torch.OutOfMemoryError:
-            rehearsal = None
-        scorer.zero_grad()
-        if rehearsal is None:
-            gc.collect()
-            torch.cuda.empty_cache()
-        fits = self.accelerator.gather(
-            torch.tensor([int(rehearsal is not None)], device=self.accelerator.device)
-        )
-        return rehearsal if fits.all() else None
+    def activations(self, choice: Choice) -> int:
+        return self.footprint.activations(self.demand.load(choice.token_budget), choice.recomputed_layers)
 
-    def _retreat(self, choice: Choice, room: float, padded: bool) -> Choice:
-        demand, choices = self._demand_and_choices(padded)
-        smaller = fastest_within(room, choices, self.footprint, demand)
-        if self._peak(demand, smaller) >= self._peak(demand, choice) or not self._may_fit(
-            self._peak(demand, smaller)
-        ):
-            raise self._too_large("Its costliest micro-batch needs more", padded)
-        return smaller
+    def peak(self, choice: Choice) -> int:
+        return self.footprint.weights + self.footprint.adapter + self.activations(choice)
 
-    def _demand_and_choices(self, padded: bool) -> tuple[Demand, list[Choice]]:
-        settings, on_card = self.settings, self.accelerator.device.type == "cuda"
-        groups = settings.per_device_train_batch_size * settings.gradient_accumulation_steps
-        demand = Demand.of(self.dataset, groups, padded)
-        flags = settings.token_budget, settings.gradient_checkpointing
-        return demand, options(self.footprint, demand, *flags, on_card)
+    def may_fit(self, choice: Choice) -> bool:
+        return self.peak(choice) - ESTIMATE_ERROR * self.activations(choice) <= self.free
 
-    def _as_flags_allow(self, kept: Choice) -> Choice:
-        wanted, every = self.settings.gradient_checkpointing, self.footprint.recomputable_layers
-        recomputed = kept.recomputed_layers if wanted == "auto" else every * bool(wanted)
-        return Choice(self.settings.token_budget or kept.token_budget, recomputed)
-
-    def _peak(self, demand: Demand, choice: Choice) -> int:
-        return self.footprint.peak(demand.load(choice.token_budget), choice.recomputed_layers)
-
-    def _may_fit(self, peak: int) -> bool:
-        return peak <= self.free * (1 + ESTIMATE_ERROR)
-
-    def _too_large(self, cause: str, padded: bool) -> UserError:
-        settings, tokens = self.settings, tokens_of(self.dataset, padded)
-        largest = int(tokens.argmax())
+    def too_large(self, cause: str) -> UserError:
+        settings = self.settings
+        dataset = max(self.datasets, key=lambda dataset: dataset.all_tokens(self.padded).max())
+        tokens = dataset.all_tokens(self.padded)
         remedies = {
             "raise --max_memory_gib": settings.max_memory_gib,
             "set --gradient_checkpointing auto": settings.gradient_checkpointing is False,
@@ -157,19 +108,71 @@ class Fitting:
             "set --forward auto": settings.forward == "concatenated",
             "set --bits 4": settings.bits > 4,
             "lower --model_max_length": True,
-            "lower --max_image_size": self.footprint.tower,
-            "lower --frames_upbound": any(
-                kind > 1 for kind in self.dataset.column("kinds").unique().to_pylist()
-            ),
-            "lower --num_levels": np.max(columns_of(self.dataset).answers) > 2,
+            "lower --max_image_size": any(dataset.all_sizes.media.any() for dataset in self.datasets),
+            "lower --frames_upbound": any(dataset.has_video for dataset in self.datasets),
+            "lower --num_levels": dataset.all_sizes.answers.max() > 2,
             "lower --lora_r": True,
         }
         return UserError(
             f"This run does not fit in the {in_words(self.free)} that is free. {cause}. The weights take "
             f"{in_words(self.footprint.weights)}, and the largest group has {tokens.max():,} tokens "
-            f"({self.dataset.group(largest).origin}). What helps: "
+            f"({dataset.origin(int(tokens.argmax()))}). What helps: "
             f"{', '.join(remedy for remedy, helps in remedies.items() if helps)}, or a smaller model."
         )
+
+
+def settle(fitting: Fitting, scorer: Scorer, order: Order, total_steps: int, kept: Choice | None) -> Fit:
+    """Leave the scorer at the fastest choice that really fits. `kept` is a resumed run's."""
+    fitting = replace(fitting, padded=scorer.forward_name == "concatenated")
+    fixed = fitting.footprint.weights + fitting.footprint.adapter
+    room = fixed + PLANNED_SHARE[fitting.accelerator.device.type] * (fitting.free - fixed)
+    kept = kept and _as_flags_allow(kept, fitting)
+    choice = kept if kept and fitting.may_fit(kept) else fastest_within(room, fitting.choices, fitting.peak)
+    while not (fit := _attempt(fitting, scorer, order, total_steps, choice)):
+        room = fitting.peak(choice) - RETREAT * fitting.activations(choice)
+        choice, failed = fastest_within(room, fitting.choices, fitting.peak), choice
+        if fitting.peak(choice) >= fitting.peak(failed):
+            raise fitting.too_large("Its costliest micro-batch needs more")
+    if kept and choice != kept:
+        log.warning("The run's earlier token budget and recomputation no longer fit, and are chosen anew.")
+    log.info(
+        f"Micro-batches hold up to {choice.token_budget:,} tokens, and {choice.recomputed_layers} of "
+        f"{fitting.footprint.layers} layers are recomputed."
+    )
+    return fit
+
+
+def _attempt(fitting: Fitting, scorer: Scorer, order: Order, total_steps: int, choice: Choice) -> Fit | None:
+    """None if any rank runs out of memory."""
+    if not fitting.may_fit(choice):
+        return None  # a CPU would not survive trying
+    accelerator = fitting.accelerator
+    recompute_first(scorer.stock_model, choice.recomputed_layers)
+    scorer.train()
+    split = Split(choice.token_budget, accelerator.process_index, accelerator.num_processes, fitting.padded)
+    plans = surveyed_plans(fitting.datasets[0], order, total_steps, split)
+    trials = trials_for(fitting.datasets, plans, fitting.footprint, choice, fitting.padded)
+    accumulates = any(len(plan) > 1 for plan in plans)
+    try:
+        pace = rehearse(scorer, trials, accumulates, _unseen_bytes(fitting.settings, accelerator))
+    except torch.OutOfMemoryError:
+        pace = None
+    scorer.zero_grad()
+    if pace is None:
+        gc.collect()
+        torch.cuda.empty_cache()
+    if not least_on_any_rank(accelerator, pace is not None) or pace is None:
+        return None
+    # A held-out set is one large step, which could fill a budget that no training step does.
+    return Fit(
+        choice, split, replace(split, token_budget=min(choice.token_budget, fitting.demand.step_tokens)), pace
+    )
+
+
+def _as_flags_allow(kept: Choice, fitting: Fitting) -> Choice:
+    wanted, every = fitting.settings.gradient_checkpointing, fitting.footprint.recomputable_layers
+    recomputed = kept.recomputed_layers if wanted == "auto" else every * bool(wanted)
+    return Choice(fitting.settings.token_budget or kept.token_budget, recomputed)
 
 
 def _unseen_bytes(settings: TrainSettings, accelerator: Accelerator) -> int:

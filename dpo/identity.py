@@ -13,12 +13,13 @@ from models.loading import weight_files
 REMEMBERED_HASHES_BYTES = 2**24
 
 
-def weights_identity(name: str) -> str:
+def weights_identity(base: Backbone) -> str:
     """From every byte of the weight files, so it is the same on any machine, and any edit changes it."""
-    remembered = DiskCache("weights", REMEMBERED_HASHES_BYTES)
-    return hashlib.sha256(b"".join(_hash_of(path, remembered) for path in weight_files(name))).hexdigest()[
-        :32
+    remembered = DiskCache("weight-hashes", REMEMBERED_HASHES_BYTES)
+    hashes = [
+        _hash_of(path, remembered) for path in weight_files(base.settings.model_name_or_path, base.config)
     ]
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:32]
 
 
 def results_identity(base: Backbone, forward: str) -> str:

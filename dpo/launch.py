@@ -77,5 +77,9 @@ def build_accelerator(
     return accelerator
 
 
+def least_on_any_rank(accelerator: Accelerator, value: int) -> int:
+    return int(accelerator.gather(torch.tensor([int(value)], device=accelerator.device)).min())
+
+
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes")

@@ -20,6 +20,7 @@ from models.memory import GIB, peak_bytes
 from models.scorer import Scorer
 
 LOGGED_STATISTICS = ("mean_logit", "entropy", "is_top_token")
+UNWRITTEN_BYTES = 2**28  # of features, in pinned memory. A long step of videos would hold gigabytes.
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,12 @@ class Learner:
         shares = []
         for number, micro_batch in enumerate(step, start=1):
             with nullcontext() if number == len(step) else self.accelerator.no_sync(self.policy):
-                share = self._share_of_step(micro_batch, step.counts)
+                shares.append(self._share_of_step(micro_batch, step.counts))
                 # DDP takes the mean over ranks, but shares must add up.
-                self.accelerator.backward(share["loss"] * self.accelerator.num_processes)
-            shares.append({name: value.detach() for name, value in share.items()})
+                self.accelerator.backward(shares[-1]["loss"] * self.accelerator.num_processes)
+            shares[-1] = {name: value.detach() for name, value in shares[-1].items()}
             self.stopwatch.lap("backward")
+            self.caches.flush(UNWRITTEN_BYTES)
         self.caches.flush()
         return self._added_up(shares)
 
@@ -74,7 +76,8 @@ class Learner:
         shares = []
         for micro_batch in step:
             shares.append(self._share_of_step(micro_batch, step.counts))
-            self.caches.flush()
+            self.caches.flush(UNWRITTEN_BYTES)
+        self.caches.flush()
         return self._added_up(shares)
 
     def _share_of_step(self, micro_batch: MicroBatch, counts: dict[str, int]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from data_utils.steps import Step, StepSource
 from dpo.checkpoints import Checkpoints
 from dpo.health import Health
+from dpo.launch import least_on_any_rank
 from dpo.learner import Learner
 from dpo.optimizer import learning_rate_at
 from dpo.tracking import Tracker
@@ -68,6 +69,10 @@ def _precompute_reference(run: Run) -> None:
     quiet = not learner.accelerator.is_main_process
     steps = tqdm(run.steps.between(start, stop), "Reference", stop - start, unit="step", disable=quiet)
     for micro_batch in chain(chain.from_iterable(steps), run.held_out or ()):
+        # Asking all ranks also keeps them together, so that none waits until its collective times out.
+        accepting = bool(learner.caches.scores and learner.caches.scores.store.accepting)
+        if not least_on_any_rank(learner.accelerator, accepting):
+            break
         if micro_batch.weight:
             learner.reference(learner.scorer.prepare(micro_batch.groups))
             learner.caches.flush()

@@ -2,102 +2,115 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from data_utils.dataset import Dataset
-from data_utils.groups import EncodedGroup, tokens_in
-from data_utils.packing import Split, plans_by_rank
-from data_utils.steps import StepSource
-from dpo.choosing import Choice, columns_of, tokens_of
+from data_utils.groups import tokens_in
+from data_utils.packing import Plan, Split, plans_by_rank
+from data_utils.steps import Order
+from dpo.choosing import Choice
 from dpo.learner import LOGGED_STATISTICS
 from dpo.reference import AdapterDisabled
 from dpo.timing import Stopwatch
+from dpo.usage import Usage
 from models.footprint import Footprint, Load
 from models.scorer import Scorer
 
-GROUPS_SURVEYED = 200_000  # a few seconds' work. Later steps keep to the same token budget.
+GROUPS_SURVEYED = 100_000  # a few seconds' work. Later steps keep to the same token budget.
 WARM_UP_SECONDS = 2.0  # on a card, a first pass shorter than this was mostly the loading of kernels
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    choice: Choice
-    # Seconds per token.
+class Trial:
+    """A micro-batch to try."""
+
+    dataset: Dataset
+    indices: list[int]
+    learns: bool = True
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds per token."""
+
     reference: float  # the vision tower included
     forward: float
     backward: float
 
+    def seconds_for(self, usages: list[Usage], split: Split, reference_once: bool) -> float:
+        """From cold caches."""
+        total = 0.0
+        for usage in usages:
+            policy = usage.times * (self.forward + usage.learns * self.backward)
+            reference = (min(usage.times, 1) if reference_once else usage.times) * self.reference
+            total += (policy + reference) * usage.dataset.all_tokens(split.padded).sum() / split.ranks
+        return total
 
-def rehearse(
-    scorer: Scorer,
-    steps: StepSource,
-    total_steps: int,
-    choice: Choice,
-    footprint: Footprint,
-    unseen_bytes: int,
-) -> Rehearsal:
-    """Ballast stands in for what only a real step allocates, `unseen_bytes` per trained weight.
 
-    It changes no weight and fills no cache. Raises torch.OutOfMemoryError if the run would.
+def surveyed_plans(dataset: Dataset, order: Order, total_steps: int, split: Split) -> list[Plan]:
+    """Each rank's micro-batches in each step."""
+    steps = (order[n] for n in range(min(total_steps, GROUPS_SURVEYED // order.groups_per_step + 1)))
+    return [
+        [[indices[position] for position in batch] for batch in plan if batch]
+        for indices in steps
+        for plan in plans_by_rank(dataset.sizes(indices), split)
+    ]
+
+
+def trials_for(
+    datasets: list[Dataset], plans: list[Plan], footprint: Footprint, choice: Choice, padded: bool
+) -> list[Trial]:
+    """The costliest micro-batch. Then, lest the estimate misjudge it, any group that is larger in some way.
+
+    Held-out micro-batches have no more tokens than those of training, so there only lone groups can be.
     """
-    dataset, device = steps.dataset, scorer.stock_model.device
-    costliest, accumulates = _survey(steps, total_steps, footprint, choice.recomputed_layers)
-    ballast = []
+    training = datasets[0]
+
+    def load(dataset: Dataset, indices: list[int]) -> Load:
+        return Load.of(dataset.sizes(indices), padded)
+
+    def largest(dataset: Dataset) -> list[list[int]]:
+        counts = dataset.all_tokens(padded), dataset.all_sizes.scored, dataset.all_sizes.media
+        return [[int(count.argmax())] for count in counts]
+
+    # The largest groups always count, since a longer run would reach them.
+    batches = [*largest(training), *(batch for plan in plans for batch in plan)]
+    costliest = max(batches, key=lambda b: footprint.activations(load(training, b), choice.recomputed_layers))
+    trials = [Trial(training, costliest)]
+    for dataset in datasets:
+        for indices in largest(dataset):
+            if not any(load(trial.dataset, trial.indices).covers(load(dataset, indices)) for trial in trials):
+                trials.append(Trial(dataset, indices, learns=dataset is training))
+    return trials
+
+
+def rehearse(scorer: Scorer, trials: list[Trial], accumulates: bool, unseen_bytes: int) -> Pace:
+    """It changes no weight and fills no cache. Raises torch.OutOfMemoryError if the run would.
+
+    Ballast stands in for what only a real step allocates: `unseen_bytes` per trained weight, and, if the run
+    `accumulates`, an earlier micro-batch's gradient.
+    """
+    device, ballast = scorer.stock_model.device, []
     for weight in filter(lambda weight: weight.requires_grad, scorer.parameters()):
         weight.grad = torch.zeros_like(weight) if accumulates else None
         ballast.append(torch.empty(weight.numel() * unseen_bytes, dtype=torch.uint8, device=device))
-    groups = [dataset.encode(index) for index in costliest]
-    seconds = _run(scorer, groups)
-    scorer.zero_grad(set_to_none=not accumulates)
-    if device.type == "cuda":
-        if sum(seconds.values()) < WARM_UP_SECONDS:
-            seconds = _run(scorer, groups)
-        # The tower's need does not follow the number of tokens, and only a card can refuse it.
-        media = np.asarray(columns_of(dataset).media)
-        if media[costliest].max() < media.max():
-            _run(scorer, [dataset.encode(int(media.argmax()))])
-    tokens = tokens_in(dataset.sizes(costliest), steps.split.padded)
-    return Rehearsal(choice, *(seconds[phase] / tokens for phase in ("reference", "forward", "backward")))
+    seconds, *_ = [_run(scorer, trial, accumulates) for trial in trials]
+    if device.type == "cuda" and sum(seconds.values()) < WARM_UP_SECONDS:
+        seconds = _run(scorer, trials[0], accumulates)
+    tokens = tokens_in(trials[0].dataset.sizes(trials[0].indices), scorer.forward_name == "concatenated")
+    return Pace(*(seconds[phase] / tokens for phase in ("reference", "forward", "backward")))
 
 
-def _survey(
-    steps: StepSource, total_steps: int, footprint: Footprint, recomputed: int
-) -> tuple[list[int], bool]:
-    """The costliest micro-batch on any rank, and whether any runs while an earlier one's gradient exists."""
-    dataset, split, accumulates = steps.dataset, steps.split, False
-    # The largest group always counts, since a longer run would reach it.
-    micro_batches = [[int(tokens_of(dataset, split.padded).argmax())]]
-    for position in range(min(total_steps, GROUPS_SURVEYED // steps.order.groups_per_step + 1)):
-        indices = steps.order[position]
-        plans = plans_by_rank(dataset.sizes(indices), split)
-        micro_batches += [[indices[n] for n in batch] for plan in plans for batch in plan if len(batch) > 1]
-        accumulates |= len(plans[0]) > 1
-
-    def memory(batch: list[int]) -> int:
-        return footprint.activations(Load.of(dataset.sizes(batch), split.padded), recomputed)
-
-    return max(micro_batches, key=memory), accumulates
-
-
-def _run(scorer: Scorer, groups: list[EncodedGroup]) -> dict[str, float]:
-    batch, watch = scorer.prepare(groups), Stopwatch(scorer.stock_model.device)
+def _run(scorer: Scorer, trial: Trial, accumulates: bool) -> dict[str, float]:
+    batch = scorer.prepare([trial.dataset.encode(index) for index in trial.indices])
+    watch = Stopwatch(scorer.stock_model.device)
     AdapterDisabled(scorer)(batch)
     watch.lap("reference")
-    logps = scorer(batch, LOGGED_STATISTICS)["logps"]
+    with torch.set_grad_enabled(trial.learns):
+        logps = scorer(batch, LOGGED_STATISTICS)["logps"]
     watch.lap("forward")
-    logps.mean().backward()
+    if trial.learns:
+        logps.mean().backward()
     watch.lap("backward")
+    scorer.zero_grad(set_to_none=not accumulates)
     return watch.seconds()
-
-
-def expected_seconds(
-    rehearsal: Rehearsal, split: Split, datasets: list[Dataset], reads: list[float], reference_once: bool
-) -> float:
-    """For going through the training set and any held-out one `reads` times each, from cold caches."""
-    total = 0.0
-    for dataset, count, learns in zip(datasets, reads, (True, False), strict=False):
-        policy = count * (rehearsal.forward + learns * rehearsal.backward)
-        reference = (min(count, 1) if reference_once else count) * rehearsal.reference
-        total += (policy + reference) * tokens_of(dataset, split.padded).sum() / split.ranks
-    return total

@@ -44,13 +44,13 @@ def score(settings: ScoreSettings) -> None:
         base = inspect_model(with_launcher_precision(settings), device_of(ranks))
         datasets = sources.index(base.encoder)
         sources.accept(datasets)
-        model = base.load_weights()
-        if settings.adapter:
-            model = load_adapter(model, settings.adapter)
+        with prefetching(base.encoder) as prefetcher:
+            model = base.load_weights()
+            if settings.adapter:
+                model = load_adapter(model, settings.adapter)
+            _write_scores(base.scorer_for(model, datasets), datasets[0], prefetcher, settings)
     except AdapterError as error:
         raise UserError(f"--adapter {settings.adapter} {error}") from None
-    with prefetching(base.encoder) as prefetcher:
-        _write_scores(base.scorer_for(model, datasets), datasets[0], prefetcher, settings)
     log.info(f"Wrote {len(datasets[0])} lines to {settings.output}")
 
 

@@ -6,18 +6,18 @@ import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 
+import torch
 from accelerate import Accelerator, PartialState
 from accelerate.utils import set_seed
+from torch.nn.parallel import DistributedDataParallel
 
-from data_utils.dataset import Dataset
 from data_utils.loading import Sources
-from data_utils.packing import Split
 from data_utils.prefetch import prefetching
 from data_utils.steps import Order, StepSource, plan_step
 from dpo.backbone import Backbone, inspect_model
 from dpo.caches import open_caches
 from dpo.checkpoints import Checkpoints, find_checkpoints
-from dpo.fitting import Fitting
+from dpo.fitting import Fitting, settle
 from dpo.health import Health
 from dpo.identity import results_identity, weights_identity
 from dpo.launch import build_accelerator, device_of, join_ranks, with_launcher_precision
@@ -26,10 +26,10 @@ from dpo.loop import Run, run_steps
 from dpo.optimizer import build_optimizer
 from dpo.output_dir import BAD_ROWS, Resolved, earlier_run, is_finished, locked, mark_completed, open_run
 from dpo.reference import AdapterDisabled, Reference, Stored
-from dpo.rehearsal import expected_seconds
 from dpo.settings import TrainSettings
 from dpo.timing import Stopwatch
 from dpo.tracking import Tracker, tracker_names
+from dpo.usage import Usage, usages_of
 from lora_utils import attach_adapter, save_adapter
 from models.scorer import Scorer
 
@@ -65,28 +65,24 @@ def prepare_run(settings: TrainSettings, ranks: PartialState, held: ExitStack) -
     order = Order(len(dataset), per_rank * ranks.num_processes, settings.seed)
     resolved = Resolved.of(settings, dataset, order)
     workers = prefetching(base.encoder, settings.dataloader_num_workers, ranks.num_processes)
-    steps = StepSource(
-        dataset, order, Split(1, ranks.process_index, ranks.num_processes), held.enter_context(workers)
-    )
+    prefetcher = held.enter_context(workers)
     if ranks.is_main_process:
         held.enter_context(locked(settings.output_dir))
     if is_finished(settings, resolved):
         return None
 
-    fitting = Fitting.estimate(settings, base, accelerator, dataset)
-    weights = base.load_weights()
-    set_seed(settings.seed)
-    scorer = base.scorer_for(attach_adapter(weights, settings), datasets)
-    rehearsal = fitting.settle(scorer, steps, resolved.total_steps, earlier.choice if earlier else None)
-    reads = _reads(settings, resolved.total_steps, order)[: len(datasets)]
-    learner = _build_learner(settings, base, accelerator, scorer, datasets, reads)
+    fitting = Fitting.estimate(settings, base, accelerator, datasets)
+    scorer = _load_scorer(settings, base, fitting)
+    fit = settle(fitting, scorer, order, resolved.total_steps, earlier.choice if earlier else None)
+    steps_left = resolved.total_steps - max(find_checkpoints(settings.output_dir), default=0)
+    usages = usages_of(datasets, order, steps_left, settings.eval_steps)
+    learner = _build_learner(settings, base, accelerator, scorer, usages)
+    evaluations = (plan_step(rows, range(len(rows)), fit.held_out_split, prefetcher) for rows in held_out)
     run = Run(
         learner=learner,
-        steps=steps,
+        steps=StepSource(dataset, order, fit.split, prefetcher),
         total_steps=resolved.total_steps,
-        held_out=plan_step(held_out[0], range(len(held_out[0])), steps.split, steps.prefetcher)
-        if held_out
-        else None,
+        held_out=next(evaluations, None),
         health=Health(learner),
         tracker=Tracker(accelerator, settings),
         checkpoints=Checkpoints(learner),
@@ -94,19 +90,21 @@ def prepare_run(settings: TrainSettings, ranks: PartialState, held: ExitStack) -
     run.checkpoints.resume(run.stateful())
     ranks.wait_for_everyone()  # all have read the folder before one changes it
     if ranks.is_main_process:
-        open_run(settings, replace(resolved, choice=rehearsal.choice))
+        open_run(settings, replace(resolved, choice=fit.choice))
         if bad_rows:
             shutil.copyfile(bad_rows, settings.output_dir / BAD_ROWS)
-    seconds = expected_seconds(rehearsal, steps.split, datasets, reads, settings.reference_cache)
-    left = resolved.total_steps - steps.position
-    log.info(f"The costliest micro-batch fits. Expect about {_duration(seconds)} for {left:,} step(s).")
+    seconds = fit.pace.seconds_for(usages, fit.split, reference_once=settings.reference_cache)
+    log.info(f"The costliest micro-batch fits. Expect about {_duration(seconds)} for {steps_left:,} step(s).")
     return run
 
 
-def _reads(settings: TrainSettings, total_steps: int, order: Order) -> list[float]:
-    """How often what is left of the run goes through the training rows, and through held-out ones."""
-    left = total_steps - max(find_checkpoints(settings.output_dir), default=0)
-    return [left / order.steps_per_epoch, math.ceil(left / (settings.eval_steps or total_steps))]
+def _load_scorer(settings: TrainSettings, base: Backbone, fitting: Fitting) -> Scorer:
+    try:
+        weights = base.load_weights()
+        set_seed(settings.seed)
+        return base.scorer_for(attach_adapter(weights, settings), fitting.datasets)
+    except torch.OutOfMemoryError:
+        raise fitting.too_large("Loading and probing the model needs more") from None
 
 
 def _duration(seconds: float) -> str:
@@ -120,16 +118,17 @@ def _build_learner(
     base: Backbone,
     accelerator: Accelerator,
     scorer: Scorer,
-    datasets: list[Dataset],
-    reads: list[float],
+    usages: list[Usage],
 ) -> Learner:
     optimizer = build_optimizer([p for p in scorer.parameters() if p.requires_grad], settings)
+    # Each rank has read the same frozen weights, so DDP need not send gigabytes of them.
+    frozen = [name for name, weight in scorer.named_parameters() if not weight.requires_grad]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(scorer, frozen)
     # The weights are in place already, and moving quantised ones again is not safe.
     policy, optimizer = accelerator.prepare(scorer, optimizer, device_placement=[False, True])
-    weights = weights_identity(settings.model_name_or_path)
-    reference: Reference = AdapterDisabled(scorer, f"weights {weights}, adapter disabled")
+    reference: Reference = AdapterDisabled(scorer, f"weights {weights_identity(base)}, adapter disabled")
     identity = f"{reference.identity}, {results_identity(base, scorer.forward_name)}"
-    caches = open_caches(settings, identity, scorer.forward_name, datasets, reads)
+    caches = open_caches(settings, identity, scorer.forward_name, usages)
     scorer.feature_cache = caches.features
     if caches.scores:
         reference = Stored(reference, caches.scores)

@@ -113,6 +113,11 @@ def takes_all_spans(card: Card | None, dtype: torch.dtype, head_size: int) -> bo
     return attention_kernel(card, dtype, head_size, masked=False) == "flash" and head_size % 8 == 0
 
 
+def needs_all_key_heads(card: Card | None, dtype: torch.dtype, head_size: int, masked: bool) -> bool:
+    """Given fewer key heads than query heads, the efficient kernel may hand over to the math one."""
+    return attention_kernel(card, dtype, head_size, masked) not in ("flash", "cpu")
+
+
 def _all_spans_at_once(
     query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float | None, window: int | None
 ) -> Tensor:
@@ -154,8 +159,7 @@ def _attend(
 ) -> Tensor:
     dense = mask is not None and not isinstance(mask, CausalBias)
     repeats = q.shape[1] // k.shape[1]
-    if repeats > 1 and attention_kernel(card, q.dtype, q.shape[-1], dense) not in ("flash", "cpu"):
-        # Given fewer key heads than query heads, the efficient kernel may hand over to the math one.
+    if repeats > 1 and needs_all_key_heads(card, q.dtype, q.shape[-1], dense):
         k, v = k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
     return scaled_dot_product_attention(
         q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]

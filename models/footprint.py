@@ -7,15 +7,17 @@ tests hold them to counts on fake tensors.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from transformers import PreTrainedConfig
 
 from data_utils.groups import EncodedGroup, GroupSize, tokens_in
 from lora_utils import target_layers
+from models.attention import needs_all_key_heads
+from models.hardware import Card
 from models.head import BLOCK_TOKENS, CHUNK_TOKENS
-from models.loading import skeleton_of
+from models.loading import size_in, skeleton_of
 from models.recomputation import recomputable_layers
 from models.settings import ModelSettings
 from models.vision import PIXELS
@@ -44,6 +46,9 @@ class Load:
         keys = tokens + sum(size.prefix * size.answers for size in sizes)
         return cls(tokens, keys, sum(size.scored for size in sizes), max(size.media for size in sizes))
 
+    def covers(self, other: Self) -> bool:
+        return self.tokens >= other.tokens and self.scored >= other.scored and self.media >= other.media
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -62,7 +67,7 @@ class Footprint:
     vocabulary: int
     itemsize: int
     dequantised: int  # the largest 4- or 8-bit layer, while it is in use
-    tower: float  # per media token
+    tower: float = 0.0  # per media token
 
     def activations(self, load: Load, recomputed: int) -> int:
         """At the worst of three moments: in the vision tower, in the LM head, and in a layer's backward."""
@@ -72,9 +77,6 @@ class Footprint:
         head = whole_layers * layer + self._head(load)
         backward = max(whole_layers, 1) * layer + load.tokens * self.passing + self.dequantised
         return int(max(load.media * self.tower, inputs + max(head, backward + load.keys * self.kept_per_key)))
-
-    def peak(self, load: Load, recomputed: int) -> int:
-        return self.weights + self.adapter + self.activations(load, recomputed)
 
     def _head(self, load: Load) -> int:
         chunk, block = min(load.scored, CHUNK_TOKENS), min(load.scored, BLOCK_TOKENS)
@@ -90,7 +92,7 @@ def footprint_of(
     dtype: torch.dtype,
     lora_r: int,
     bytes_per_trained_weight: int,
-    tower: float = 0.0,
+    card: Card | None = None,
 ) -> Footprint:
     skeleton, text, size = skeleton_of(config), config.get_text_config(), dtype.itemsize
     shapes = [layer.weight.shape for layer in target_layers(skeleton).values()]
@@ -98,10 +100,13 @@ def footprint_of(
     scales = (1 if settings.double_quant else FP32) / 64  # one for each block of 64 weights
     per_weight = {4: 0.5 + scales, 8: 1}.get(settings.bits, size)
     others = sum(weight.numel() for weight in skeleton.parameters()) - targeted
-    hidden, heads = text.hidden_size, _first(text, "num_attention_heads", default=1)
-    head_size = _first(text, "head_dim", default=hidden // heads)
-    wide = _first(text, "moe_intermediate_size", "intermediate_size", "n_inner", default=4 * hidden)
-    experts = _first(text, "num_experts_per_tok", default=0)
+    hidden, heads = text.hidden_size, size_in(text, "num_attention_heads", default=1)
+    head_size = size_in(text, "head_dim", default=hidden // heads)
+    key_heads = size_in(text, "num_key_value_heads", default=heads)
+    if needs_all_key_heads(card, dtype, head_size, masked=False):
+        key_heads = heads
+    wide = size_in(text, "moe_intermediate_size", "intermediate_size", "n_inner", default=4 * hidden)
+    experts = size_in(text, "num_experts_per_tok", default=0)
     wide = experts * (wide + hidden) if experts else wide
     norms = 4 if config.model_type.startswith("gemma") else 2
     recomputable = len(recomputable_layers(skeleton))
@@ -114,12 +119,11 @@ def footprint_of(
         parameters_in_a_layer=targeted // layers,
         state=hidden * size,
         kept=norms * hidden * FP32 + (2 * hidden + 2 * heads * head_size + 4 * wide) * size,
-        kept_per_key=2 * _first(text, "num_key_value_heads", default=heads) * head_size * size,
+        kept_per_key=2 * key_heads * head_size * size,
         passing=(2 * wide + hidden) * size,
         vocabulary=text.vocab_size,
         itemsize=size,
         dequantised=max(map(math.prod, shapes)) * size * (settings.bits <= 8),
-        tower=tower,
     )
 
 
@@ -127,13 +131,7 @@ def tower_bytes(config: PreTrainedConfig, group: EncodedGroup, dtype: torch.dtyp
     """To encode this group's media. Without gradients, one layer's activations exist at a time."""
     vision = getattr(config, "vision_config", config)
     pixels = sum(group.media[name].numel() for name in PIXELS.values() if name in group.media)
-    patch = _first(vision, "patch_size", default=14) ** 2 * _first(vision, "temporal_patch_size", default=1)
-    hidden = _first(vision, "embed_dim", "hidden_size", default=1024)
-    wide = _first(vision, "intermediate_size", default=4 * hidden)
+    patch = size_in(vision, "patch_size", default=14) ** 2 * size_in(vision, "temporal_patch_size", default=1)
+    hidden = size_in(vision, "embed_dim", "hidden_size", default=1024)
+    wide = size_in(vision, "intermediate_size", default=4 * hidden)
     return (2 * pixels + pixels // (3 * patch) * (4 * hidden + 2 * wide)) * dtype.itemsize
-
-
-def _first(config: Any, *names: str, default: int) -> int:
-    """Families name their sizes differently, and some give one per layer or per axis."""
-    value = next(filter(None, (getattr(config, name, None) for name in names)), default)
-    return max(value) if isinstance(value, list | tuple) else value

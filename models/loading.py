@@ -1,6 +1,7 @@
 """A model from the hub or a folder: first what is small and can be checked, then the weights."""
 
 import copy
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from data_utils.errors import UserError, first_line
 from models.settings import ModelSettings
 
 log = logging.getLogger("lora_dpo")
+
+WEIGHT_FILES = [
+    name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
+]
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -77,6 +82,8 @@ def load_model(
         elif type(module).__name__ == "Linear8bitLt":
             # Outliers are picked across a micro-batch, so with them neighbours would move a score.
             module.state.threshold = 0.0
+            # Or each call warns that it casts its input to fp16.
+            logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     return model.requires_grad_(False)
 
 
@@ -86,11 +93,24 @@ def skeleton_of(config: PreTrainedConfig) -> PreTrainedModel:
         return _auto_class(config).from_config(copy.deepcopy(config))
 
 
-def weight_files(name: str) -> list[Path]:
-    """Of a model that has been loaded."""
+def weight_files(name: str, config: PreTrainedConfig) -> list[Path]:
+    """Those that a loaded model was read from, looked for in transformers' order."""
     folder = Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent
-    files = [path for path in folder.glob("*.safetensors") if "adapter" not in path.name]
-    return sorted(files or folder.glob("*.bin"))
+    names = filter(None, (getattr(config, "transformers_weights", None), *WEIGHT_FILES))
+    path = next((folder / file for file in names if (folder / file).is_file()), None)
+    if path is None:
+        raise UserError(f"Cannot find the weight files of {name} in {folder}. Save it with save_pretrained.")
+    if path.suffix != ".json":
+        return [path]
+    return [folder / shard for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+
+
+def size_in(config: Any, *names: str, default: int) -> int:
+    """Families name their sizes differently, and some give one per layer or per axis. This is the largest."""
+    if getattr(config, "is_heterogeneous", False):
+        return max(size_in(layer, *names, default=default) for layer in config.per_layer_config)
+    value = next(filter(None, (getattr(config, name, None) for name in names)), default)
+    return max(value) if isinstance(value, list | tuple) else value
 
 
 def _auto_class(config: PreTrainedConfig) -> Any:

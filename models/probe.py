@@ -12,6 +12,7 @@ from data_utils.errors import UserError, first_line
 from data_utils.groups import UNSCORED, EncodedAnswer, EncodedGroup
 from models.concatenated import pad_rows
 from models.hardware import attention_kernel
+from models.loading import size_in
 from models.scorer import Batch, Scorer
 from models.shared import PackedRow
 
@@ -38,7 +39,7 @@ def choose_forward(scorer: Scorer, samples: list[EncodedGroup], wanted: str) -> 
             f"Using the slower concatenated forward. The shared one does not suit this model: {objection}."
         )
     scorer.use("concatenated" if objection or wanted == "concatenated" else "shared")
-    head_size = getattr(scorer.stock_model.config.get_text_config(), "head_dim", None)
+    head_size = size_in(scorer.stock_model.config.get_text_config(), "head_dim", default=0)
     if head_size and attention_kernel(scorer.card, scorer.dtype, head_size, masked=False) == "math":
         log.warning(
             f"No fused attention kernel takes heads of size {head_size}. Long rows will need much memory."
@@ -49,9 +50,9 @@ def choose_forward(scorer: Scorer, samples: list[EncodedGroup], wanted: str) -> 
 def objection_to_shared(scorer: Scorer, samples: list[EncodedGroup]) -> str:
     """Why `shared` is wrong for this model, or "" if it is right."""
     groups = [_with_short_answers(group) for group in samples]
-    expected, noise = map(
-        torch.cat, zip(*(_concatenated_scores(scorer, group) for group in groups), strict=True)
-    )
+    # An answer at a time, or two copies of a video could need more memory than training does.
+    alone = [replace(group, answers=[answer]) for group in groups for answer in group.answers]
+    expected, noise = map(torch.cat, zip(*(_concatenated_scores(scorer, one) for one in alone), strict=True))
     first, *others = groups[0].answers
     other_words = replace(first, ids=_repeat([*others[0].ids, *first.ids[::-1]], len(first.ids)))
     edited = [replace(groups[0], answers=[other_words, *others]), *groups[1:]]
@@ -106,7 +107,7 @@ def _unseen_window(scorer: Scorer, row: PackedRow) -> str:
     if getattr(config, "attention_chunk_size", None):
         return "its attention works in chunks"
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if slides and getattr(config, "sliding_window", None) and row.packing.windows_seen <= {None}:
+    if slides and size_in(config, "sliding_window", default=0) and row.packing.windows_seen <= {None}:
         return "its sliding window does not reach the attention function"
     return ""
 

@@ -18,7 +18,7 @@ from models.hardware import Card, to_device
 from models.head import apply_head, score_tokens
 from models.settings import Forward
 from models.shared import PackedRow, pack, shared_hidden_states
-from models.tensor_cache import TensorCache
+from models.vision import FeatureCache
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Scorer(nn.Module):
         """`model` is a transformers model, bare or inside a PeftModel."""
         super().__init__()
         self.model, self.dtype, self.card = model, dtype, card
-        self.feature_cache: TensorCache | None = None
+        self.feature_cache: FeatureCache | None = None
         self.stock_attention = self._text_config._attn_implementation
         self.use("concatenated")
         self.train()

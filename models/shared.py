@@ -16,8 +16,7 @@ from transformers import PreTrainedModel
 from data_utils.groups import EncodedGroup
 from models.attention import Packing, Sequences, Span
 from models.hardware import Card
-from models.tensor_cache import TensorCache
-from models.vision import Features, as_embeddings, features_of, modalities, only_embeddings
+from models.vision import FeatureCache, Features, as_embeddings, features_of, modalities, only_embeddings
 
 
 @dataclass
@@ -68,7 +67,7 @@ def pack(
     )
 
 
-def shared_hidden_states(model: PreTrainedModel, row: PackedRow, cache: TensorCache | None) -> Tensor:
+def shared_hidden_states(model: PreTrainedModel, row: PackedRow, cache: FeatureCache | None) -> Tensor:
     """[scored tokens, hidden]: the last layer's states from which the scored tokens are predicted."""
     if row.with_media and row.features is None:
         row.features = features_of(model, row.with_media, cache)

@@ -5,12 +5,14 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_all_only, tree_map_only
+from torch.utils._pytree import tree_all_only, tree_leaves, tree_map_only
 
 from models.hardware import to_device
 
 
 class Store(Protocol):
+    accepting: bool  # False once it can take no more
+
     def read(self, key: str) -> bytes | None: ...
 
     def write(self, key: str, payload: bytes) -> None: ...
@@ -34,12 +36,15 @@ class TensorCache:
 
     def put(self, key: str, value: Any) -> None:
         """Starts a copy to the host. The card works in order, so `get` may copy it back before it is done."""
-        if key not in self.unwritten:
+        if self.store.accepting and key not in self.unwritten:
             self.unwritten[key] = tree_map_only(Tensor, _start_copy_to_host, value)
 
-    def flush(self) -> None:
-        """Waits for the card, so call it between micro-batches."""
-        if self.unwritten and torch.cuda.is_initialized():
+    def flush(self, above_bytes: int = 0) -> None:
+        """Write what has been put, if it is that much. It waits for the card: not inside a micro-batch."""
+        tensors = [leaf for leaf in tree_leaves(self.unwritten) if isinstance(leaf, Tensor)]
+        if sum(tensor.nbytes for tensor in tensors) <= above_bytes:
+            return
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         for key, value in self.unwritten.items():
             # An overflow may be this packing's alone, and must not outlive it.

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from data_utils.groups import EncodedGroup
+from data_utils.groups import EncodedGroup, Origin
 from models.hardware import to_device
-from models.tensor_cache import TensorCache
+from models.tensor_cache import Store, TensorCache
 
 # The field by which a model takes each modality. Some (SmolVLM2) take a video's frames as images.
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -20,14 +21,21 @@ TOWER_INTERNALS = ("last_hidden_state", "hidden_states", "attentions")
 Features = dict[str, Any]  # by modality, the output of get_image_features or get_video_features
 
 
-def features_of(model: PreTrainedModel, groups: list[EncodedGroup], cache: TensorCache | None) -> Features:
+class FeatureCache(TensorCache):
+    def __init__(self, store: Store, identity: str, wanted: set[Origin] | None = None) -> None:
+        """It stores the features of the rows in `wanted` only, or else of all."""
+        super().__init__(store, identity)
+        self.wanted = wanted
+
+
+def features_of(model: PreTrainedModel, groups: list[EncodedGroup], cache: FeatureCache | None) -> Features:
     """Those of all the groups' media, in order. The tower takes a group at a time, to bound its memory."""
     known: dict[str, Any] = {}
     for key, group in {group.media_key: group for group in groups}.items():
         known[key] = cache and cache.get(key, model.device)
         if not known[key]:
             known[key] = _encode(model, group)
-            if cache:
+            if cache and (cache.wanted is None or group.origin in cache.wanted):
                 cache.put(key, known[key])
     joined = {}
     for modality in PIXELS:
@@ -48,7 +56,8 @@ def _encode(model: PreTrainedModel, group: EncodedGroup) -> dict[str, dict[str, 
         fields = {name: value for name, value in group.media.items() if name in wanted}
         output = encode(**media_on_device(fields, model), return_dict=True)
         features[modality] = {name: value for name, value in output.items() if name not in TOWER_INTERNALS}
-    return features
+    # Autocast leaves some results in fp32, such as OneVision's pooled frames, at twice the size on disk.
+    return tree_map_only(Tensor, lambda t: t.to(model.dtype) if t.is_floating_point() else t, features)
 
 
 def modalities(group: EncodedGroup) -> list[str]:

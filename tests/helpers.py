@@ -28,7 +28,7 @@ from lora_utils import attach_adapter
 from models.hardware import card_of
 from models.recomputation import recomputable_layers, recompute_first
 from models.scorer import Scorer
-from models.tensor_cache import TensorCache
+from models.vision import FeatureCache
 
 ROOT = Path(__file__).resolve().parent.parent
 PUBLIC_DATA = ROOT.parent / "shared" / "data"
@@ -200,7 +200,7 @@ def load_scorer(model, data, device="cpu", **changes):
 
 
 def feature_cache():
-    return TensorCache(DiskCache("features", 2**24), "test")
+    return FeatureCache(DiskCache("features", 2**24), "test")
 
 
 def start_run(model, data, **changes):

@@ -65,6 +65,7 @@ def test_figures_are_medians_of_ratios_without_the_warm_up():
         (THEIRS, ""),
         ("out of memory", ""),
         ("failed", "failed"),
+        (replace(THEIRS, scored=1), "scored"),
         (replace(THEIRS, tokens=[10, 11, 10]), "tokens"),
         (replace(THEIRS, logps=[-100.0, -200.1]), "log-probabilities"),
         (replace(THEIRS, logps=[float("nan"), -200.0]), "log-probabilities"),

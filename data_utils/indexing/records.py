@@ -17,6 +17,7 @@ from data_utils.reading.reader import Reader
 from data_utils.tokens.encoding import Encoder
 from data_utils.tokens.placeholders import as_parts, placed_prompt
 
+HAS_PICTURES, HAS_VIDEO = 1, 2
 HASHED_BYTES = 2**20
 HASHED_JSON = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 SCHEMA = pa.schema(
@@ -33,7 +34,7 @@ SCHEMA = pa.schema(
         "embedded": pa.large_list(pa.large_binary()),  # the media that the JSON leaves out
         "paths": pa.list_(pa.string()),
         "stamps": pa.list_(pa.string()),
-        "kinds": pa.int8(),  # 1 for pictures, plus 2 for video
+        "kinds": pa.int8(),  # HAS_PICTURES | HAS_VIDEO
         # Lengths are in tokens, or in characters where there is no model.
         "prefix_length": pa.int32(),
         "media_length": pa.int32(),  # the part of it that pictures and video take
@@ -81,7 +82,7 @@ class Examiner:
             group = with_media_found(group, settings)
             record["paths"] = [media.source for media in group.media if isinstance(media.source, str)]
             record["stamps"] = [stamp(path) for path in record["paths"]]
-            record["kinds"] = bool(group.media_of("image")) + 2 * bool(group.media_of("video"))
+            record["kinds"] = sum({HAS_VIDEO if m.kind == "video" else HAS_PICTURES for m in group.media})
             record["notes"] += self._check_media(group)
         elif any(f"<{kind}>" in str(message["content"]) for message in group.prompt for kind in KINDS):
             record["notes"].append("have a placeholder but no media")

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 from data_utils.errors import UserError
 from data_utils.groups import Origin
 from data_utils.indexing.records import Examiner
-from data_utils.processes import start_workers, usable_cores, with_tool
+from data_utils.processes import WorkerLostError, Workers, usable_cores
 from data_utils.reading.row_media import COLUMNS
 from data_utils.reading.rows import column_name
 
@@ -34,18 +33,16 @@ def examine_all(rows: Iterable[tuple[Origin, Any, bool]], examiner: Examiner) ->
         return
     yield examiner.batch(first[0][:1])  # what this imports and compiles, the workers then share
     first[0] = first[0][1:]
-    pool = start_workers(workers, examiner)
     pending: deque[Future[pa.RecordBatch]] = deque()
     try:
-        for chunk in chain(first, chunks):
-            pending.append(pool.submit(with_tool, Examiner.batch, chunk))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    except BrokenProcessPool:
+        with Workers(workers, examiner) as pool:
+            for chunk in chain(first, chunks):
+                pending.append(pool.submit(Examiner.batch, chunk))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+    except WorkerLostError:
         raise UserError("A process that checks rows was killed, perhaps for want of memory.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _chunks(rows: Iterable[tuple[Origin, Any, bool]]) -> Iterator[Chunk]:

@@ -48,7 +48,7 @@ def test_every_cut_every_flipped_bit_and_a_foreign_entry_is_a_miss_and_is_replac
         assert cache.read("key") == b"the value"
 
 
-def test_at_its_limit_it_drops_other_runs_oldest_entries_and_keeps_its_own():
+def test_at_its_limit_it_drops_other_runs_oldest_entries_and_keeps_its_own(caplog):
     earlier = DiskCache("test", 4 * BLOCK)
     for key in "abcdef":
         earlier.write(key, b"x")
@@ -58,12 +58,24 @@ def test_at_its_limit_it_drops_other_runs_oldest_entries_and_keeps_its_own():
 
     later = DiskCache("test", 4 * BLOCK)
     later.read("a")
-    later.write("too large", bytes(4 * BLOCK))
     later.write("g", b"x")
     assert [key for key in "abg" if later.read(key)] == list("ag")
     for key in "hijk":
         later.write(key, b"x")
     assert [key for key in "abcdghijk" if later.read(key)] == list("aghi")
+    assert caplog.text.count("reached its size limit") == 2, "once for each of the two"
+
+
+def test_files_that_are_not_its_own_are_neither_counted_nor_dropped():
+    cache = DiskCache("test", BLOCK)
+    mine = [cache.folder / "model" / "model.safetensors", cache.folder / "ab" / ("c" * 62)]
+    for path in mine:
+        path.parent.mkdir(parents=True)
+        path.write_bytes(bytes(2 * BLOCK))
+        os.utime(path, (0, 0))
+    cache.write("key", b"value")
+    assert (cache.read("key"), cache.size()) == (b"value", BLOCK)
+    assert all(path.exists() for path in mine)
 
 
 @pytest.mark.parametrize("fault", [errno.ENOSPC, errno.EROFS, "nearly full"])

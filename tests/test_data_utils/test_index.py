@@ -38,10 +38,10 @@ def test_workers_make_the_index_that_one_process_makes(tmp_path, monkeypatch):
     rows = write_rows(tmp_path / "rows.jsonl", [*pairs(9), {"prompt": "Q"}, *video_rows(tmp_path, 3)])
     processor = tiny.onevision()[1]
     (alone,) = load_data(rows, processor, skip_bad_rows=True)
-    pools, pool = [], data_utils.indexing.workers.start_workers
+    pools, pool = [], data_utils.indexing.workers.Workers
     monkeypatch.setattr(
         data_utils.indexing.workers,
-        "start_workers",
+        "Workers",
         lambda *a, **k: (pools.append(1), pool(*a, **k))[1],
     )
     monkeypatch.setattr(data_utils.indexing.workers, "CHUNK_COST", 2)

@@ -5,20 +5,18 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import psutil
 import pytest
 import transformers
 from torch.testing import assert_close
 
-import data_utils.processes
 from data_utils.dataset import Dataset
 from data_utils.errors import UserError
 from data_utils.packing import Split
 from data_utils.prefetch import prefetching
+from data_utils.processes import WorkerLostError, Workers
 from data_utils.steps import Order, StepSource
 from tests.helpers import ROOT, load_data, video_rows, write_rows
 
@@ -41,8 +39,7 @@ def groups_in(steps):
 def test_workers_do_all_the_encoding_and_change_nothing(dataset, monkeypatch, method):
     with prefetching(dataset.encoder, 0) as in_place:
         expected = groups_in(steps_of(dataset, in_place))
-    pool = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context(method))
-    monkeypatch.setattr(data_utils.processes, "ProcessPoolExecutor", pool)
+    monkeypatch.setattr(multiprocessing, "Process", multiprocessing.get_context(method).Process)
     monkeypatch.delattr(Dataset, "encode")
     with prefetching(dataset.encoder, 1 + (method == "fork")) as prefetcher:
         found = groups_in(steps_of(dataset, prefetcher))
@@ -74,11 +71,25 @@ def test_a_killed_worker_costs_only_speed(dataset, caplog):
     assert caplog.text.count("Going on without workers") == 1
 
 
+def die_in_mid_answer(tool, argument):
+    def half(pipe, content, *_):
+        os.write(pipe.fileno(), content[: len(content) // 2])
+        os._exit(9)
+
+    multiprocessing.connection.Connection._send = half
+    return bytes(1000)
+
+
+def test_a_worker_that_dies_in_mid_answer_is_noticed():
+    with Workers(2, None) as workers, pytest.raises(WorkerLostError):
+        workers.submit(die_in_mid_answer, None).result(timeout=30)
+
+
 def test_workers_end_with_a_killed_parent():
     code = """if True:
-        from data_utils.processes import start_workers
-        pool = start_workers(3, None)
-        print(pool.submit(int).result(), flush=True)
+        from data_utils.processes import Workers
+        workers = Workers(3, 1)
+        print(workers.submit(max, 2).result(), flush=True)
         input()
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

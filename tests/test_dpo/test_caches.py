@@ -27,7 +27,7 @@ from tests.helpers import (
     load_scorer,
     pairs,
     ranked_rows,
-    start_run,
+    read_lines,
     train,
     video_rows,
     write_rows,
@@ -228,7 +228,7 @@ def test_an_overflow_is_not_stored():
 def test_damaged_swapped_and_half_written_entries_change_nothing(tiny_model, pictures, tmp_path, work):
     model, job = tiny_model("llava"), JOB | {"max_steps": 2}
     assert train(model, pictures, output_dir=tmp_path / "first", **job) == 0
-    for name in ("reference-scores", "vision-features", "weights"):
+    for name in ("reference-scores", "vision-features", "weight-hashes"):
         *others, last = paths = entries(name)
         contents = [path.read_bytes() for path in paths]
         for path, content in zip(others, contents[1:], strict=True):
@@ -259,25 +259,44 @@ def test_an_unwritable_cache_gives_one_warning(tiny_model, pictures, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("flags", "copies", "kept"),
+    ("flags", "first_row_twice", "stored"),
     [
-        ({}, 1, False),
-        ({"eval_ratio": 0.4}, 1, False),
-        ({"eval_ratio": 0.7, "eval_steps": 1, "max_steps": 2}, 1, True),
-        ({"num_train_epochs": 2}, 1, True),
-        ({"num_train_epochs": 2, "vision_cache_gib": 0}, 1, False),
-        ({"num_train_epochs": 2, "forward": "concatenated"}, 1, False),
-        ({"precompute_ref_log_probs": True}, 1, True),
-        ({"vision_cache_gib": 1}, 1, True),
-        ({}, 2, True),
+        ({}, False, 0),
+        ({}, True, 1),
+        ({"eval_steps": 9}, False, 0),
+        ({"eval_steps": 1}, False, 1),
+        ({"num_train_epochs": 2}, False, 3),
+        ({"num_train_epochs": 2, "vision_cache_gib": 0}, False, 0),
+        ({"num_train_epochs": 2, "forward": "concatenated"}, False, 0),
+        ({"precompute_ref_log_probs": True}, False, 3),
+        ({"vision_cache_gib": 1}, False, 3),
     ],
     ids=str,
 )
-def test_features_are_kept_only_if_they_will_be_read_again(tiny_model, pictures, flags, copies, kept):
-    pictures.write_text(pictures.read_text() * copies)
-    assert (
-        start_run(tiny_model("llava"), pictures, **flags).learner.scorer.feature_cache is not None
-    ) == kept
+def test_features_are_stored_only_if_they_will_be_read_again(
+    tiny_model, pictures, tmp_path, flags, first_row_twice, stored
+):
+    rows = read_lines(pictures)
+    held_out = write_rows(tmp_path / "held_out.jsonl", [rows[0] | {"image": draw(tmp_path / "new.png")}])
+    write_rows(pictures, rows + rows[:1] * first_row_twice)
+    job = JOB | {"per_device_train_batch_size": 2, "eval_data_path": held_out}
+    assert train(tiny_model("llava"), pictures, **job | flags) == 0
+    assert len(entries("vision-features")) == stored
+
+
+def test_a_last_epoch_reads_the_features_that_earlier_ones_stored(tiny_model, pictures, work):
+    for epochs in (2, 3):
+        assert train(tiny_model("llava"), pictures, num_train_epochs=epochs, **JOB) == 0
+    assert not work
+
+
+def test_the_weights_that_count_are_those_that_were_loaded(llama, data, tmp_path, work):
+    model = shutil.copytree(llama, tmp_path / "model")
+    weights = load_file((model / "model.safetensors").rename(model / "stray.safetensors"))
+    for factor in (1, 2):
+        torch.save({name: factor * weight for name, weight in weights.items()}, model / "pytorch_model.bin")
+        assert train(model, data, output_dir=tmp_path / str(factor)) == 0
+        assert work["reference"] == 11
 
 
 def test_the_feature_cache_keeps_to_its_limit(tiny_model, pictures, work):

@@ -47,24 +47,31 @@ def test_more_memory_never_gives_a_slower_choice():
     footprint = footprint_of(llama_8b()[0], ModelSettings(model_name_or_path="m"), torch.bfloat16, 16, 16)
     demand = Demand(Load(1500, 2500, 1000, 0), 12_000, 2.0, 0.8, 0.0)
     choices = options(footprint, demand, None, "auto", on_card=True)
-    chosen = {gib: fastest_within(gib * GIB, choices, footprint, demand) for gib in (1, 7, 10, 20, 40, 200)}
+
+    def peak(choice):
+        activations = footprint.activations(demand.load(choice.token_budget), choice.recomputed_layers)
+        return footprint.weights + footprint.adapter + activations
+
+    chosen = {gib: fastest_within(gib * GIB, choices, peak) for gib in (1, 7, 10, 20, 40, 200)}
     places = [choices.index(choice) for choice in chosen.values()]
     assert places == sorted(set(places), reverse=True)
     for gib, choice in list(chosen.items())[1:]:
-        assert footprint.peak(demand.load(choice.token_budget), choice.recomputed_layers) <= gib * GIB
+        assert peak(choice) <= gib * GIB
     assert chosen[1].token_budget <= 1500
     assert chosen[1].recomputed_layers == 32 > chosen[20].recomputed_layers
     assert chosen[200] == Choice(12_000, 0)
     assert options(footprint, demand, 3000, True, on_card=True) == [Choice(3000, 32)]
 
 
-def test_a_run_that_is_far_too_large_is_refused_before_any_weights(tmp_path, data, capsys):
+def test_a_run_that_is_too_large_is_refused_before_any_weights(tmp_path, data, capsys):
     for part in llama_8b():
         part.save_pretrained(tmp_path / "no weights")
-    assert train(tmp_path / "no weights", data, bits=16, max_memory_gib=8, gradient_checkpointing=False) == 2
+    assert (
+        train(tmp_path / "no weights", data, bits=16, max_memory_gib=15.5, gradient_checkpointing=False) == 2
+    )
     said = capsys.readouterr().err
     assert "Weights take 15.0 GiB" in said
-    assert "does not fit in the 8.0 GiB" in said
+    assert "does not fit in the 15.5 GiB" in said
     assert re.search(r"pairs.jsonl, row \d+.*--gradient_checkpointing auto, set --bits 4", said)
     assert "--frames_upbound" not in said
 
@@ -84,6 +91,41 @@ def test_an_outsized_row_fails_at_start_up_and_not_hours_later(llama, tmp_path, 
     assert train(llama, data, max_steps=1) == 2
     assert re.search(r"does not fit.*row 40.*lower --model_max_length", capsys.readouterr().err)
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def test_an_outsized_held_out_row_fails_at_start_up_too(llama, data, tmp_path, monkeypatch, capsys):
+    forward = Scorer.forward
+
+    def limited(scorer, batch, *rest):
+        if sum(len(group.prefix) for group in batch.groups) > 600:
+            raise torch.OutOfMemoryError
+        return forward(scorer, batch, *rest)
+
+    monkeypatch.setattr(Scorer, "forward", limited)
+    many = write_rows(tmp_path / "many.jsonl", pairs(9) * 9)
+    assert train(llama, data, eval_data_path=many, token_budget=10**6, output_dir=tmp_path / "fits") == 0
+    long = write_rows(tmp_path / "long.jsonl", [*pairs(2), pairs(1)[0] | {"prompt": "Why? " * 400}])
+    assert train(llama, data, eval_data_path=long) == 2
+    assert re.search(r"does not fit.*long.jsonl, row 2", capsys.readouterr().err)
+
+
+def test_a_row_with_fewer_tokens_but_longer_answers_is_rehearsed(llama, tmp_path, monkeypatch):
+    forward, scored = Scorer.forward, []
+    monkeypatch.setattr(
+        Scorer, "forward", lambda s, b, *r: scored.append(len(b.targets)) or forward(s, b, *r)
+    )
+    rows = [pairs(1)[0] | {"prompt": "Why? " * 200}, pairs(1)[0] | {"chosen": "Why? " * 100}]
+    run = start_run(llama, write_rows(tmp_path / "rows.jsonl", rows), token_budget=1)
+    assert max(scored) == run.steps.dataset.all_sizes.scored[1]
+
+
+def test_running_out_of_memory_while_loading_names_the_flags_that_help(llama, data, monkeypatch, capsys):
+    def exhausted(backbone):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Backbone, "load_weights", exhausted)
+    assert train(llama, data) == 2
+    assert "set --bits 4" in capsys.readouterr().err
 
 
 def test_choices_retreat_until_they_fit_and_flags_stay(llama, tmp_path, monkeypatch, capsys):

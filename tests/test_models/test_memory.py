@@ -1,6 +1,7 @@
 """Real sizes fit consumer cards, memory grows no faster than it must, and the estimate knows how much."""
 
 import functools
+import re
 from dataclasses import replace
 
 import pytest
@@ -8,11 +9,13 @@ import torch
 import transformers as hf
 
 from benchmarks.random_models import MODELS
+from benchmarks.workloads import CARDS, write_rows
 from models.footprint import Load, footprint_of, tower_bytes
 from models.hardware import Card
 from models.head import CHUNK_TOKENS, score_tokens
 from models.settings import ModelSettings
 from tests.counting import AMPERE, GIB, Counter, count_step, group_of, size_of
+from tests.helpers import train
 
 TURING = Card((7, 5), has_varlen=False)
 
@@ -43,8 +46,9 @@ def real_size_group(name):
     return group_of(1024, [512] * 2), 0
 
 
-def assert_estimate_is_close(count, config, groups, recomputed, media=0, padded=False, bits=4):
-    footprint = footprint_of(config, ModelSettings(model_name_or_path="m", bits=bits), torch.bfloat16, 16, 16)
+def assert_estimate_is_close(count, config, groups, recomputed, media=0, padded=False, bits=4, card=AMPERE):
+    settings = ModelSettings(model_name_or_path="m", bits=bits)
+    footprint = footprint_of(config, settings, torch.bfloat16, 16, 16, card)
     if media:
         footprint = replace(footprint, tower=tower_bytes(config, groups[0], torch.bfloat16) / media)
     load = Load.of([size_of(group, media) for group in groups], padded)
@@ -54,12 +58,40 @@ def assert_estimate_is_close(count, config, groups, recomputed, media=0, padded=
 
 
 @pytest.mark.parametrize(("name", "cap"), [("llama-8b", 7), ("llava-7b", 6), ("onevision-7b", 11)])
-def test_real_sizes_fit_consumer_cards_as_estimated(name, cap):
+def test_real_sizes_fit_consumer_cards_as_estimated(name, cap, tmp_path, capsys):
     config, (group, media) = config_of(name), real_size_group(name)
     layers = config.get_text_config().num_hidden_layers
     count = count_step(config, [group], layers)
     assert 4 * GIB < count.fixed < count.peak <= cap * GIB
     assert_estimate_is_close(count, config, [group], layers, media)
+
+    # The figure that a user sees, for the benchmark's rows, from a folder that has no weights.
+    config, processor = MODELS[name]()
+    for part in (config, processor):
+        part.save_pretrained(tmp_path / "model")
+    workload = next(replace(w, steps=1, warm_up=0) for w in CARDS if w.name == name)
+    write_rows(workload, processor, tmp_path, seed=0)
+    flags = {"bits": 4, "bf16": True, "model_max_length": 8192, "video_fps": 2, "frames_upbound": 32}
+    assert train(tmp_path / "model", tmp_path / "groups.jsonl", **flags) == 2
+    printed = float(re.search(r"Memory estimate: ([\d.]+) GiB", capsys.readouterr().err)[1])
+    assert printed == pytest.approx(count.peak / GIB, rel=0.05)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma3Text", "Phi3", "Gemma4Text"])
+def test_the_estimate_holds_for_other_decoders(family):
+    sizes = {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+    }
+    config = getattr(hf, f"{family}Config")(**sizes, num_hidden_layers=3, vocab_size=50_000, pad_token_id=0)
+    group = group_of(1500, [250, 250])
+    footprint = footprint_of(config, ModelSettings(model_name_or_path="m"), torch.bfloat16, 16, 16)
+    estimate = (
+        footprint.weights + footprint.adapter + footprint.activations(Load.of([size_of(group)], False), 0)
+    )
+    assert estimate == pytest.approx(count_step(config, [group], 0).peak, rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +104,7 @@ def test_real_sizes_fit_consumer_cards_as_estimated(name, cap):
         ([(4000, [100, 200])], 0, {"card": TURING}),
         ([(4000, [100, 200])], 0, {"bits": 16}),
         ([(2000, [100] * 20)], 1, {}),
+        ([(2000, [100] * 20)], 0, {"card": TURING}),
         ([(20, [5, 9])], 4, {}),
         ([(300, [500, 200]), (100, [50, 90])], 4, {"forward": "concatenated"}),
         ([(3000, [50, 20])], 0, {"forward": "concatenated"}),
@@ -81,8 +114,8 @@ def test_real_sizes_fit_consumer_cards_as_estimated(name, cap):
 def test_the_estimate_follows_lengths_recomputation_and_the_forward(lengths, recomputed, options):
     config, groups = config_of("small"), [group_of(*group) for group in lengths]
     count = count_step(config, groups, recomputed, **options)
-    padded, bits = "forward" in options, options.get("bits", 4)
-    assert_estimate_is_close(count, config, groups, recomputed, padded=padded, bits=bits)
+    others = {name: value for name, value in options.items() if name != "forward"}
+    assert_estimate_is_close(count, config, groups, recomputed, padded="forward" in options, **others)
 
 
 def test_the_estimate_knows_when_the_tower_is_the_peak():

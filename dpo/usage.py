@@ -1,0 +1,23 @@
+"""How often what is left of a run goes through each of its data sets."""
+
+import math
+from dataclasses import dataclass
+
+from data_utils.dataset import Dataset
+from data_utils.steps import Order
+
+
+@dataclass(frozen=True)
+class Usage:
+    dataset: Dataset
+    times: float
+    learns: bool
+
+
+def usages_of(datasets: list[Dataset], order: Order, steps_left: int, eval_steps: int | None) -> list[Usage]:
+    training, *held_out = datasets
+    evaluations = math.ceil(steps_left / eval_steps) if eval_steps else 1
+    return [
+        Usage(training, steps_left / order.steps_per_epoch, learns=True),
+        *(Usage(dataset, evaluations, learns=False) for dataset in held_out),
+    ]
