@@ -37,11 +37,12 @@ class Workload:
     alone: bool = False  # no other side runs
 
 
-# A 640 x 480 picture makes 5 of SmolVLM's tiles. On a CPU such a step takes too long to need a warm-up.
+# A 640 x 480 picture makes 5 of SmolVLM's tiles. TRL's first pass is slow, and lora-dpo has rehearsed its
+# own. So steps against TRL follow a warm-up, except `ranked`, where one step is six of its passes.
 HUB = [
     Workload("short", SMOLLM, 64, 192, batch=2, steps=2, warm_up=1, second_epoch=True),
     Workload("long", SMOLLM, 384, 96, batch=2, steps=2, warm_up=1),
-    Workload("picture", SMOLVLM, 16, 64, media="image", second_epoch=True),
+    Workload("picture", SMOLVLM, 16, 64, media="image", warm_up=1, second_epoch=True),
     Workload("ranked", SMOLVLM, 16, 64, answers=4, media="image"),
     Workload("video", SMOLVLM2, 16, 64, media="video", frames=8),
 ]
