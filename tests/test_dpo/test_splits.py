@@ -58,6 +58,7 @@ def test_8x1_2x4_and_two_ranks_agree(job, tmp_path, monkeypatch):
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         token_budget=150,
+        precompute_ref_log_probs=job["reference_cache"],  # in which the ranks must keep in step
         output_dir=tmp_path / "ddp",
     )
     launch("multi_gpu.yaml", *flags, script=Path(record_gradients.__file__))
