@@ -1,12 +1,16 @@
 """Features from the frozen vision tower, computed once per group."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from data_utils.groups import EncodedGroup, Origin
@@ -54,10 +58,25 @@ def _encode(model: PreTrainedModel, group: EncodedGroup) -> dict[str, dict[str, 
         encode = getattr(model.base_model, f"get_{modality}_features")
         wanted = inspect.signature(encode).parameters
         fields = {name: value for name, value in group.media.items() if name in wanted}
-        output = encode(**media_on_device(fields, model), return_dict=True)
+        with _contiguous_states(model):
+            output = encode(**media_on_device(fields, model), return_dict=True)
         features[modality] = {name: value for name, value in output.items() if name not in TOWER_INTERNALS}
     # Autocast leaves some results in fp32, such as OneVision's pooled frames, at twice the size on disk.
     return tree_map_only(Tensor, lambda t: t.to(model.dtype) if t.is_floating_point() else t, features)
+
+
+@contextmanager
+def _contiguous_states(model: PreTrainedModel) -> Iterator[None]:
+    """SigLIP's patches start out transposed. Residual sums keep them so, and each norm would copy them."""
+
+    def straighten(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tree_map_only(Tensor, Tensor.contiguous, inputs)
+
+    layers = (m for m in model.get_encoder("image").modules() if isinstance(m, GradientCheckpointingLayer))
+    with ExitStack() as hooks:
+        for layer in islice(layers, 1):
+            hooks.enter_context(layer.register_forward_pre_hook(straighten))
+        yield
 
 
 def modalities(group: EncodedGroup) -> list[str]:

@@ -242,3 +242,16 @@ def test_no_graph_is_kept_through_the_frozen_tower(load, bits):
     )
     scores(scorer, "concatenated", groups)
     assert kept == [False]
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3"])
+def test_the_towers_norms_get_contiguous_states(load, family):
+    scorer, groups = load(family)
+    contiguous = []
+    for module in scorer.stock_model.get_encoder("image").modules():
+        if isinstance(module, torch.nn.LayerNorm):
+            module.register_forward_pre_hook(lambda _, args: contiguous.append(args[0].is_contiguous()))
+    scores(scorer, "shared", groups)
+    assert set(contiguous) == {True}
+    scores(scorer, "concatenated", groups)  # the stock forward, which shows that there is something to mend
+    assert set(contiguous) == {True, False}
