@@ -56,14 +56,13 @@ def disagreement(measured: Round) -> str:
 def report(rounds: list[Round]) -> list[str]:
     """Markdown: the median of each figure over the rounds, and its range."""
     figures: dict[tuple[str, str], list[float | str]] = defaultdict(list)
+    # A slow reading, taken while the machine was disturbed, would flatter us.
+    matmul_rate = max((measured.matmul_rate for measured in rounds), default=0)
     for measured in rounds:
-        for name, value in _figures(measured):
+        for name, value in _figures(measured, matmul_rate):
             figures[measured.workload.name + ", best settings" * measured.best, name].append(value)
-    lines = [f"{r.device}, {r.dtype}" for r in rounds[:1]] + [
-        "",
-        "| Workload | Figure | Median | Range | Rounds |",
-    ]
-    lines.append("|---" * 5 + "|")
+    lines = [f"{r.device}, {r.dtype}, matmul at {matmul_rate / 1e9:.0f} GFLOP/s" for r in rounds[:1]]
+    lines += ["", "| Workload | Figure | Median | Range | Rounds |", "|---" * 5 + "|"]
     for (workload, name), values in figures.items():
         numbers = [value for value in values if not isinstance(value, str)]
         cells = (
@@ -75,7 +74,7 @@ def report(rounds: list[Round]) -> list[str]:
     return lines
 
 
-def _figures(measured: Round) -> Iterator[tuple[str, float | str]]:
+def _figures(measured: Round, matmul_rate: float) -> Iterator[tuple[str, float | str]]:
     ours, timed = measured.results["ours"], measured.timed
     for side, result in measured.results.items():
         if isinstance(result, str):
@@ -89,8 +88,7 @@ def _figures(measured: Round) -> Iterator[tuple[str, float | str]]:
     if isinstance(ours, str):
         return
     yield "necessary TFLOP a step", timed(ours.flops) / measured.workload.steps / 1e12
-    yield "matmul GFLOP/s", measured.matmul_rate / 1e9
-    yield "our time over the floor", timed(ours.seconds) * measured.matmul_rate / timed(ours.flops)
+    yield "our time over the floor", timed(ours.seconds) * matmul_rate / timed(ours.flops)
     if timed(ours.seconds, epoch=1):
         first, second = (timed(ours.tokens, epoch) / timed(ours.seconds, epoch) for epoch in (0, 1))
         yield "second epoch against first", second / first

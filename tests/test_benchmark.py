@@ -51,6 +51,7 @@ THEIRS = Result([1, 2, 4], [1, 4, 4], [10] * 3, [-100.0, -200.0])
 
 def test_figures_are_medians_of_ratios_without_the_warm_up():
     rounds = [round_of(replace(THEIRS, seconds=[1, n, n])) for n in (2, 3, 7)]
+    rounds[0] = replace(rounds[0], matmul_rate=5)  # the floor takes the best reading
     assert {
         "| w | speed against trl | 3.00 | 2.00 to 7.00 | 3 |",
         "| w | peak memory against trl | 0.50 | 0.50 to 0.50 | 3 |",
