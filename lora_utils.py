@@ -192,8 +192,17 @@ def _made_fast(adapted: PeftModel) -> PeftModel:
     for layer in adapted.lora_layers:
         linear = isinstance(layer.base_layer, nn.Linear | Conv1D) and not isinstance(layer, ParamWrapper)
         if linear and not layer.lora_variant and layer.lora_B[name].bias is None:
-            layer.forward = partial(_lora_forward, layer, name)
+            use_plain_forward(layer, name)
     return adapted
+
+
+def use_plain_forward(layer: Any, adapter: str) -> None:
+    layer.forward, layer.plain_update = partial(_lora_forward, layer, adapter), True
+
+
+def has_plain_update(module: nn.Module) -> bool:
+    """Whether it is a LoRA layer that computes base(x) + scale * B A x, in the precision of x."""
+    return "plain_update" in vars(module)
 
 
 def _lora_forward(layer: Any, adapter: str, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from data_utils.errors import Stopped, UserError
 from dpo import __version__
 from dpo.console import reporting_to_stderr
 from dpo.settings.answering import EvalSettings, GenerateSettings, SampleSettings
-from dpo.settings.commands import CheckSettings, DemoSettings, ReportSettings, ScoreSettings
+from dpo.settings.commands import CheckSettings, DemoSettings, DoctorSettings, ReportSettings, ScoreSettings
 from dpo.settings.export import ExportSettings
 from dpo.settings.flags import parse_settings, suggestion
 from dpo.settings.training import TrainSettings
@@ -26,6 +26,7 @@ COMMANDS: dict[str, tuple[type[BaseModel], str]] = {
     "eval": (EvalSettings, "Measure preference accuracy, generated accuracy, and a judge's win rate."),
     "report": (ReportSettings, "Write report.html for a run, finished or not."),
     "export": (ExportSettings, "Merge an adapter into a model that stock transformers loads."),
+    "doctor": (DoctorSettings, "Print the GPU, the versions and which fast paths hold, for a bug report."),
 }
 OUT_OF_MEMORY = (
     "the GPU ran out of memory. For train, lower --token_budget or set --gradient_checkpointing True, which "

@@ -41,10 +41,16 @@ class Watch:
                 if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                     undo.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
             for layer in model.modules():
-                # On a layer's parts, because those also run when backward recomputes it.
-                for part in layer.children() if isinstance(layer, GradientCheckpointingLayer) else ():
-                    undo.enter_context(part.register_forward_pre_hook(self.stop_if_signalled))
+                if isinstance(layer, GradientCheckpointingLayer):  # not its parts, which may be compiled
+                    undo.enter_context(layer.register_forward_hook(self._after_layer))
             yield
+
+    def _after_layer(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        """And again when backward gets there."""
+        self.stop_if_signalled()
+        states = output[0] if isinstance(output, tuple | list) else output
+        if states.requires_grad:
+            states.register_hook(self.stop_if_signalled)
 
     def guarded(self, micro_batches: Iterable[MicroBatch]) -> Iterator[MicroBatch]:
         """Raises Stopped on all ranks if any has a reason. They must have equally many micro-batches."""

@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 
 from models.decoding import Decoding
 from models.hardware import Card, attention_kernel, to_device
+from models.opaque import opaque_attention, unboxed
 
 SHARED_ATTENTION = "lora_dpo_shared"
 VARLEN_TAKES_FEWER_KEY_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # torch 2.12
@@ -33,7 +34,9 @@ class Span:
     masks: dict[int | None, Tensor | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.causal = causal_lower_right(self.length, self.offset + self.length) if self.offset else None
+        self.causal = causal_lower_right(1, 1) if self.offset else None
+        if self.causal is not None:  # its constructor would reserve 8 bytes for each query and key
+            self.causal.seq_len_q, self.causal.seq_len_kv = self.length, self.offset + self.length
 
     def mask(self, window: int | None, device: torch.device) -> Tensor | None:
         """None for plain causal attention. Fused kernels take that and a CausalBias, but no dense mask."""
@@ -98,30 +101,56 @@ def shared_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    packing: Packing | None = None,
+    packing: Packing | Tensor | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """query, key, value [1, heads, tokens, size] -> [1, tokens, heads, size]"""
+    """query, key, value [1, heads, tokens, size] -> [1, tokens, heads, size]
+
+    A compiled layer hands the packing on in a box.
+    """
     if packing is None:
         raise NotImplementedError("its layers do not hand the answers' places on to the attention function")
     for name, feature in (("s_aux", "sinks"), ("position_bias", "biases")):
         if options.get(name) is not None:
             raise NotImplementedError(f"its attention uses {feature}")
-    packing.windows_seen.add(sliding_window)
-    # Both kernels bypass autocast.
+    if isinstance(packing, Tensor):
+        return _opaque_attention(query, key, value, packing, scaling, sliding_window, softcap), None
+    # The kernels bypass autocast.
     query, key, value = (part.to(packing.dtype) for part in (query, key, value))
     if packing.decoding and packing.decoding.prompt is None:
         return packing.decoding.attend(module, (query, key, value), scaling, sliding_window, softcap), None
     if packing.decoding:
         packing.decoding.keep_prompt(module, key, value)
+    return attend_packed(query, key, value, packing, scaling, sliding_window, softcap), None
+
+
+def attend_packed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packing: Packing,
+    scale: float | None,
+    window: int | None,
+    cap: float | None,
+) -> Tensor:
+    packing.windows_seen.add(window)
     size = query.shape[-1]
-    fusable = not softcap and size == value.shape[-1] and takes_all_spans(packing.card, packing.dtype, size)
+    fusable = not cap and size == value.shape[-1] and takes_all_spans(packing.card, packing.dtype, size)
     if packing.sequences and fusable:
-        return _all_spans_at_once(query, key, value, packing.sequences, scaling, sliding_window), None
-    return _span_by_span(query, key, value, packing, scaling, sliding_window, softcap), None
+        return _all_spans_at_once(query, key, value, packing.sequences, scale, window)
+    return _span_by_span(query, key, value, packing, scale, window, cap)
+
+
+def _packed_attention(query: Tensor, key: Tensor, value: Tensor, box: Tensor, *options: Any) -> Tensor:
+    packing = unboxed(box)
+    q, k, v = (part.to(packing.dtype) for part in (query, key, value))
+    return attend_packed(q, k, v, packing, *options).to(value.dtype)
+
+
+_opaque_attention = opaque_attention(_packed_attention)
 
 
 def takes_all_spans(card: Card | None, dtype: torch.dtype, head_size: int) -> bool:

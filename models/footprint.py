@@ -71,6 +71,7 @@ class Footprint:
     vocabulary: int
     itemsize: int
     dequantised: int  # the largest 4- or 8-bit layer, while it is in use
+    fused_away: int = 0  # of `kept`, what a compiled layer computes again inside its backward's kernels
     capped_heads: int = 0  # of soft-capped attention, whose scores no fused kernel hides
     tower: float = 0.0  # per media token
     shortcuts: Shortcuts = PLAIN  # of the concatenated forward
@@ -78,6 +79,9 @@ class Footprint:
     trained: int = 0  # the trained weights, with their gradients and the optimiser's state
     trained_head: int = 0  # one chunk's gradient of it, and that chunk's logits in fp32
     tower_kept: float = 0.0  # for backward, in multiples of `tower`
+
+    def when_compiled(self) -> Self:
+        return replace(self, kept=self.kept - self.fused_away, fused_away=0)
 
     def activations(self, load: Load, recomputed: int) -> int:
         """At the worst of three moments: in the vision tower, in the LM head, and in a layer's backward."""
@@ -144,6 +148,7 @@ def footprint_of(
         state=hidden * size,
         kept=norms * hidden * FP32 + (2 * hidden + 2 * heads * head_size + 4 * wide) * size,
         kept_per_key=2 * key_heads * head_size * size,
+        fused_away=norms * hidden * (FP32 - size) + (0 if experts else wide * size),
         passing=(2 * wide + hidden) * size,
         vocabulary=text.vocab_size,
         itemsize=size,

@@ -55,10 +55,6 @@ def compute_dtype(card: Card | None, settings: ModelSettings, model_type: str) -
         raise UserError("--bf16 needs a card of compute capability 8.0 or more. Drop the flag.")
     if settings.fp16 and overflows:
         raise UserError(f"--fp16 overflows in {model_type} models. Drop the flag.")
-    if settings.bits == 8 and overflows and card is not None:
-        raise UserError(
-            f"--bits 8 computes in fp16 on a card, which overflows in {model_type} models. Use --bits 4."
-        )
     if settings.bf16 or settings.fp16:
         return torch.bfloat16 if settings.bf16 else torch.float16
     # Most CPUs emulate 16-bit arithmetic, many times slower than fp32.
@@ -67,6 +63,14 @@ def compute_dtype(card: Card | None, settings: ModelSettings, model_type: str) -
     if settings.bf16 is None and (native_bf16 or card is None):
         return torch.bfloat16
     return torch.float16 if settings.fp16 is None and not overflows else torch.float32
+
+
+def avoid_cudnn_attention() -> None:
+    """torch prefers it on H100 and B200, where it has turned DPO to NaN, and it plans anew for each shape.
+
+    For the whole process, because recomputation and backward would forget a context manager.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def attention_kernel(card: Card | None, dtype: torch.dtype, head_size: int, masked: bool) -> Kernel:
@@ -94,7 +98,7 @@ def cuda_is_usable() -> bool:
 
 def warn_about_unusable_card() -> None:
     """Call when running on the CPU. Days of training a hundred times too slowly must not pass unseen."""
-    cards = _cards_seen_by_driver()
+    cards = cards_seen_by_driver()
     if cards is None:
         return
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
@@ -112,7 +116,8 @@ def warn_about_unusable_card() -> None:
     log.warning(f"\n{rule}\nRUNNING ON THE CPU, although there is a GPU ({cards}):\n{cause}\n{rule}")
 
 
-def _cards_seen_by_driver() -> str | None:
+def cards_seen_by_driver() -> str | None:
+    """The first one's name, and the driver's version."""
     program = shutil.which("nvidia-smi")
     if program is None:
         return "NVIDIA" if os.path.exists("/proc/driver/nvidia") else None

@@ -39,16 +39,22 @@ def apply_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
 
 
 def score_tokens(
-    states: Tensor, to_logits: Callable[[Tensor], Tensor], targets: Tensor, statistics: Sequence[str]
+    states: Tensor,
+    to_logits: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    statistics: Sequence[str],
+    with_kernel: bool = False,
 ) -> dict[str, Tensor]:
     """states [tokens, *], targets [tokens] -> "logps" and, without gradient, each statistic: [tokens] each.
 
     A token's log-probability depends on its own state alone. So its slope can be taken while the chunk's
     logits exist, and backward only scales the slopes: logits are neither kept nor computed again.
+    The Triton kernel writes over the logits, so `to_logits` must then return a new tensor.
     """
+    read = _read_with_kernel if with_kernel else _read_logits
     with_slopes = states.requires_grad and torch.is_grad_enabled()
     chunks = [
-        _score_chunk(part.requires_grad_(with_slopes), to_logits, wanted, statistics)
+        _score_chunk(part.requires_grad_(with_slopes), to_logits, wanted, statistics, read)
         for part, wanted in zip(states.detach().split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
     ]
     scores = {name: torch.cat([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])}
@@ -76,11 +82,33 @@ def score_tokens_by_recomputing(
 
 
 def _score_chunk(
-    states: Tensor, to_logits: Callable[[Tensor], Tensor], targets: Tensor, statistics: Sequence[str]
+    states: Tensor,
+    to_logits: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    statistics: Sequence[str],
+    read: Callable[..., tuple[dict[str, Tensor], Tensor | None]],
 ) -> dict[str, Tensor]:
     logits = to_logits(states)
-    blocks = zip(logits.detach().split(BLOCK_TOKENS), targets.split(BLOCK_TOKENS), strict=True)
-    pulls = torch.empty_like(logits) if states.requires_grad else None  # d log p / d logits
+    scores, pulls = read(logits.detach(), targets, statistics, states.requires_grad)
+    return scores if pulls is None else scores | {"slopes": torch.autograd.grad(logits, states, pulls)[0]}
+
+
+def _read_with_kernel(
+    logits: Tensor, targets: Tensor, statistics: Sequence[str], with_gradient: bool
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    from models.head_kernel import read_logits  # Triton may be missing
+
+    logits = logits.contiguous()
+    results = read_logits(logits, targets, SLOPE_SCALE if with_gradient else None)
+    return {name: results[name] for name in ("logps", *statistics)}, logits if with_gradient else None
+
+
+def _read_logits(
+    logits: Tensor, targets: Tensor, statistics: Sequence[str], with_gradient: bool
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Also returns SLOPE_SCALE * d log p / d logits, if asked."""
+    blocks = zip(logits.split(BLOCK_TOKENS), targets.split(BLOCK_TOKENS), strict=True)
+    pulls = torch.empty_like(logits) if with_gradient else None
     results = []
     for number, (block, wanted) in enumerate(blocks):
         logps, column = block.log_softmax(-1, dtype=torch.float32), wanted.unsqueeze(1)
@@ -92,8 +120,7 @@ def _score_chunk(
             ps.scatter_(1, column, result["logps"].expm1().unsqueeze(1))
             torch.mul(ps, -SLOPE_SCALE, out=pulls.narrow(0, number * BLOCK_TOKENS, len(block)))
         results.append(result)
-    scores = {name: torch.cat([result[name] for result in results]) for name in results[0]}
-    return scores if pulls is None else scores | {"slopes": torch.autograd.grad(logits, states, pulls)[0]}
+    return {name: torch.cat([result[name] for result in results]) for name in results[0]}, pulls
 
 
 class _WithSlopes(torch.autograd.Function):

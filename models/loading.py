@@ -1,7 +1,6 @@
 """A model's weights, frozen and quantised, and its skeleton."""
 
 import copy
-import logging
 from json import JSONDecodeError
 from typing import Any
 
@@ -12,8 +11,16 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from data_utils.errors import UserError, first_line
+from models.hardware import avoid_cudnn_attention
+from models.linear import compute_8_bits_in
 from models.llava.weights import OriginalWeights
-from models.quantised import mend_stored, quantised_layers, stored_quantisation, warn_of_unquantised
+from models.quantised import (
+    import_bitsandbytes,
+    mend_stored,
+    quantised_layers,
+    stored_quantisation,
+    warn_of_unquantised,
+)
 from models.settings import ModelSettings
 
 
@@ -44,6 +51,8 @@ def load_model(
     original: OriginalWeights | None = None,
 ) -> PreTrainedModel:
     """Frozen weights on one device. Only the language model's linear layers are quantised."""
+    import_bitsandbytes()
+    avoid_cudnn_attention()
     name, loader = settings.model_name_or_path, _auto_class(config)
     options = _quantisation(settings, config, dtype) | {"config": copy.deepcopy(config), "dtype": dtype}
     if original:
@@ -72,11 +81,7 @@ def load_model(
             # Or one no-grad pass repacks the 4-bit weights for a kernel whose gradients are wrong.
             module.support_avx512bf16_for_cpu = False
             module.compute_dtype = dtype  # a model that was stored quantised brings its own
-        elif type(module).__name__ == "Linear8bitLt":
-            # Outliers are picked across a micro-batch, so with them neighbours would move a score.
-            module.state.threshold = 0.0
-            # Or each call warns that it casts its input to fp16.
-            logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+    compute_8_bits_in(dtype, model)
     return model.requires_grad_(False)
 
 

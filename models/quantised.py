@@ -1,7 +1,9 @@
 """Which layers bitsandbytes quantises, and checkpoints that come quantised, such as Unsloth's."""
 
+import importlib
 import logging
 import re
+import sys
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +19,20 @@ log = logging.getLogger("lora_dpo")
 Settings = TypeVar("Settings", bound=ModelSettings)
 READ_AS_WEIGHTS = ("dt_proj",)  # Mamba multiplies by this layer's weight, and never calls it
 WORTH_A_WARNING = 0.2  # of the language model's weights, unquantised
+
+
+def import_bitsandbytes() -> None:
+    """Before PEFT or transformers does. Beside `kernels`, it asks the hub for code that we never call."""
+    if "bitsandbytes" in sys.modules:
+        return
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None  # which makes importing it fail
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if kernels:
+            modules["kernels"] = kernels
 
 
 def stored_quantisation(config: PreTrainedConfig) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Gradient checkpointing, for as many of the language model's layers as memory demands."""
 
 from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -10,9 +11,18 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from models.parts import trained_by_part
 from models.settings import TOWER
 
+# Never the reentrant kind: it gives no gradients where the input needs none. And nothing in a layer is
+# random, so there is no random state to save and restore around each.
+recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [layer for layer in model.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def tower_layers(model: PreTrainedModel) -> list[Any]:
+    own = set(model.get_decoder().modules())
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m not in own]
 
 
 def recomputable_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -35,22 +45,11 @@ def recompute_first(model: PreTrainedModel, count: int) -> None:
 
 def recompute_tower(model: PreTrainedModel, wanted: bool) -> None:
     """All of its layers or none. Call it after `recompute_first`."""
-    own = set(model.get_decoder().modules())
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer) and layer not in own:
-            layer.gradient_checkpointing = wanted
-            # Never the reentrant kind: it gives no gradients where the input, here pixels, needs none.
-            layer._gradient_checkpointing_func = partial(
-                checkpoint, use_reentrant=False, preserve_rng_state=False
-            )
+    for layer in tower_layers(model):
+        layer.gradient_checkpointing, layer._gradient_checkpointing_func = wanted, recomputed
 
 
 def _enable(model: PreTrainedModel) -> None:
-    # 8-bit layers hold on to their inputs in a way that only the reentrant kind can free.
-    reentrant = getattr(model, "is_loaded_in_8bit", False)
-    # Nothing in a layer is random, so there is no random state to save and restore around each.
-    model.activation_checkpointing_enable({"use_reentrant": reentrant, "preserve_rng_state": False})
-    # That added hooks which the other kind does not need, and which make the frozen tower keep a graph.
+    model.activation_checkpointing_enable(dict(recomputed.keywords))
+    # That added hooks which only the reentrant kind needs, and which make the frozen tower keep a graph.
     model.disable_input_require_grads()
-    if reentrant:
-        model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())

@@ -25,6 +25,7 @@ from models.concatenated import (
 from models.hardware import Card, to_device
 from models.head import apply_head, score_tokens, score_tokens_by_recomputing
 from models.parts import part_finder, stock_model_of
+from models.precision import spare_autocast
 from models.routing import Routing, balancing_loss
 from models.settings import LANGUAGE, Forward
 from models.shared import PackedRow, pack, shared_hidden_states
@@ -42,7 +43,7 @@ class Batch:
     groups: list[EncodedGroup]
 
     def to(self, device: torch.device) -> Self:
-        return _moved(self, device)
+        return moved(self, device)
 
     def laid_out(self, values: Tensor) -> Tensor:
         """[scored tokens] -> [G, K, L], with 0 where nothing is scored."""
@@ -57,6 +58,8 @@ class Scorer(nn.Module):
         self.model, self.dtype, self.card = model, dtype, card
         self.feature_cache: FeatureCache | None = None
         self.kept_features: dict[str, Any] | None = None
+        self.fast_paths: set[str] = set()  # that the probe has switched on
+        self.head_kernel = False
         self.temperature = 1.0  # divides the logits
         part_of = part_finder(self.stock_model)
         # By module and name, because FSDP puts other parameters in their place.
@@ -68,6 +71,7 @@ class Scorer(nn.Module):
         ]
         self.head_trains = any(w.requires_grad for w in self.stock_model.get_output_embeddings().parameters())
         self.stock_attention = self._text_config._attn_implementation
+        spare_autocast(self.stock_model, dtype)
         self.use("concatenated")
         self.train()
 
@@ -82,7 +86,7 @@ class Scorer(nn.Module):
     @property
     def method(self) -> str:
         """All about the forward that can change how a result rounds."""
-        return f"{self.forward_name} {self.shortcuts}"
+        return f"{self.forward_name} {self.shortcuts} {sorted(self.fast_paths)}"
 
     def use(self, forward: Forward, shortcuts: Shortcuts = PLAIN) -> None:
         """Choose the forward. It must stay chosen through backward, which recomputes the layers."""
@@ -106,8 +110,7 @@ class Scorer(nn.Module):
         """There is one mode: no dropout anywhere, so that policy and reference start out equal."""
         self.model.eval()
         for module in self.model.modules():
-            # Layers recompute in training mode only, and 8-bit layers pick their CPU kernel by it.
-            if getattr(module, "gradient_checkpointing", False) or type(module).__name__ == "Linear8bitLt":
+            if getattr(module, "gradient_checkpointing", False):  # it recomputes in training mode only
                 module.training = True
                 for name, value in vars(module).items():
                     if "drop" in name and isinstance(value, float):
@@ -148,7 +151,8 @@ class Scorer(nn.Module):
             states = self._states(batch.inputs, routings)
             if self.shortcuts.chunked_head:
                 trains = self.head_trains and torch.is_grad_enabled()
-                score = score_tokens_by_recomputing if trains else score_tokens
+                frozen = partial(score_tokens, with_kernel=self.head_kernel)
+                score = score_tokens_by_recomputing if trains else frozen
                 scores = score(states, self._tempered(partial(apply_head, model)), batch.targets, per_token)
             else:
                 scores = score_tokens(states, self._tempered(nn.Identity()), batch.targets, per_token)
@@ -206,13 +210,13 @@ class _Zero(torch.autograd.Function):
         return tuple(map(gradient.new_zeros(()).expand, context.shapes))
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return to_device(value, device)
     if isinstance(value, list):
-        return [_moved(item, device) for item in value]
+        return [moved(item, device) for item in value]
     if isinstance(value, dict):
-        return {name: _moved(item, device) for name, item in value.items()}
+        return {name: moved(item, device) for name, item in value.items()}
     if isinstance(value, Batch | PackedRow | PaddedRows | Packing | Sequences):
-        return dataclasses.replace(value, **_moved(vars(value), device))
+        return dataclasses.replace(value, **moved(vars(value), device))
     return value

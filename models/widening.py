@@ -37,7 +37,6 @@ def widen(model: Any, device: torch.device, loaded_as: torch.dtype, seen_as: tor
                 seen_as if weight.dtype == loaded_as and not is_trained else weight.dtype, device
             )
             if is_quantised(module) and name == "weight":
-                # Not the 8-bit kernel, which also rounds activations. No weights could follow it in that.
                 module.forward = partial(_dequantised_forward, module)
                 if hasattr(weight, "quant_state"):
                     weight.quant_state.dtype = seen_as  # a stored one has the dtype of whoever quantised it

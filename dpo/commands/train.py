@@ -24,6 +24,7 @@ from dpo.memory.choosing import Choice
 from dpo.memory.fitting import Fitting, settle
 from dpo.preparing.assembly import build_learner, load_models, made_online
 from dpo.preparing.blueprint import Blueprint
+from dpo.preparing.compiling import should_compile, start_compiler
 from dpo.preparing.drafting import draw_up
 from dpo.preparing.identity import base_identity, run_identity
 from dpo.ranks import from_all_ranks, sharing_failures
@@ -137,18 +138,20 @@ def _build_run(
     settings, order, left = blueprint.settings, steps.order, total - start.step
     fitting = Fitting.estimate(blueprint, accelerator)
     coming = work_for_reference(steps, total, _held_out(blueprint, steps), blueprint.objective)
+    usages = usages_of(blueprint.datasets, order, left, settings.eval_steps, blueprint.objective)
+    if compiled := should_compile(fitting, usages, start.choice):
+        start_compiler()
     try:
-        scorer, reference = load_models(blueprint, watch.guarded(coming))
+        scorer, reference = load_models(blueprint, watch.guarded(coming), compiled)
     except torch.OutOfMemoryError:
         raise fitting.too_large("Loading and probing the model needs more") from None
     fit = settle(fitting, scorer, reference, order, total, start.choice)
     identity = run_identity(blueprint.base, settings.adapter, blueprint.separate)
     # After the reference has its copy of the starting weights, and before any are sharded.
     state = open_checkpoint(start.checkpoint, identity, scorer.model) if start.checkpoint else {}
-    usages = usages_of(blueprint.datasets, order, left, settings.eval_steps, blueprint.objective)
     learner = build_learner(blueprint, accelerator, scorer, reference, usages, watch)
     if settings.is_online:
-        learner = made_online(learner, blueprint, fitting.activations(fit.choice) / fit.choice.token_budget)
+        learner = made_online(learner, blueprint, fit.activations / fit.choice.token_budget)
     steps, tracker = replace(steps, split=fit.split), Tracker(accelerator, settings)
     held_out = _held_out(blueprint, replace(steps, split=fit.held_out_split))
     run = Run(

@@ -66,7 +66,7 @@ TRAINER: dict[str, Rule] = {
         PACKED,
     ),
     **_each(
-        "tf32 torch_compile torch_compile_backend torch_compile_mode torchdynamo jit_mode_eval use_ipex "
+        "tf32 torch_compile_backend torch_compile_mode torchdynamo jit_mode_eval use_ipex "
         "use_liger_kernel half_precision_backend fp16_backend fp16_opt_level bf16_full_eval fp16_full_eval "
         "gradient_checkpointing_kwargs torch_empty_cache_steps",
         KERNELS,

@@ -22,6 +22,7 @@ LAUNCHING_OPERATIONS = 2.5e10
 class Choice:
     token_budget: int
     recomputed_layers: int
+    compiled: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,10 @@ from dpo.preparing.referencing import keeps_a_copy
 from dpo.ranks import from_all_ranks, on_any_rank
 from dpo.reference import Precomputed, Reference
 from dpo.settings.training import TrainSettings
+from models.fast_paths import COMPILED
 from models.footprint import FP32, Footprint, footprint_of, in_training, tower_bytes
 from models.hardware import card_of
+from models.linear import keep_dequantised, kept_bytes
 from models.memory import claim_memory, in_words
 from models.recomputation import set_recomputation
 from models.scorer import Scorer
@@ -44,6 +46,7 @@ class Fit:
     split: Split
     held_out_split: Split
     pace: Pace | None
+    activations: int  # bytes that are known to fit
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,12 @@ class Fitting:
         flags = self.settings.token_budget, self.settings.gradient_checkpointing
         return options(self.footprint, self.demand, *flags, on_card=self.accelerator.device.type == "cuda")
 
+    @property
+    def may_keep_weights(self) -> bool:
+        """Dequantised. It takes a rehearsal, and a CPU's memory is not ours unless the user gives a share."""
+        is_ours = self.accelerator.device.type == "cuda" or self.settings.max_memory_gib is not None
+        return is_ours and self.settings.bits <= 8 and self.backend.name == "DDP"
+
     def activations(self, choice: Choice) -> int:
         return self.footprint.activations(self.demand.load(choice.token_budget), choice.recomputed_layers)
 
@@ -145,7 +154,11 @@ def settle(
     kept: Choice | None,
 ) -> Fit:
     """Leave the scorer at the fastest choice that really fits. `kept` is a resumed run's."""
-    footprint = replace(fitting.footprint, shortcuts=scorer.shortcuts)
+    footprint, compiled = (
+        replace(fitting.footprint, shortcuts=scorer.shortcuts),
+        COMPILED in scorer.fast_paths,
+    )
+    footprint = footprint.when_compiled() if compiled else footprint
     fitting = replace(fitting, footprint=footprint, padded=scorer.forward_name == "concatenated")
     if isinstance(reference, Precomputed):
         reference = Reference()  # it costs nothing, and lacks the rows that the run does not reach
@@ -153,7 +166,12 @@ def settle(
     room = fixed + PLANNED_SHARE[fitting.accelerator.device.type] * (fitting.free - fixed)
     kept = kept and _as_flags_allow(kept, fitting)
     choice = kept if kept and fitting.may_fit(kept) else fastest_within(room, fitting.choices, fitting.peak)
+    spare = max(0.0, room - fitting.peak(choice)) if fitting.may_keep_weights else 0.0
+    keep_dequantised(scorer, spare)
     while not (fit := _attempt(fitting, scorer, reference, order, total_steps, choice)):
+        if spare:
+            spare = keep_dequantised(scorer, 0)
+            continue
         room = fitting.peak(choice) - RETREAT * fitting.activations(choice)
         choice, failed = fastest_within(room, fitting.choices, fitting.peak), choice
         if fitting.peak(choice) >= fitting.peak(failed):
@@ -163,8 +181,9 @@ def settle(
     log.info(
         f"Micro-batches hold up to {choice.token_budget:,} tokens, and {choice.recomputed_layers} of "
         f"{fitting.footprint.layers} layers are recomputed."
+        + (f" {in_words(size)} of weights stay dequantised." if (size := kept_bytes(scorer)) else "")
     )
-    return fit
+    return replace(fit, choice=replace(choice, compiled=compiled))
 
 
 def _attempt(
@@ -183,9 +202,8 @@ def _attempt(
     # A held-out set is one large step, which could fill a budget that no training step does.
     held_out_split = replace(split, token_budget=min(split.token_budget, fitting.demand.step_tokens))
     if fitting.backend.name != "DDP":
-        return Fit(
-            choice, split, held_out_split, None
-        )  # nothing is sharded yet, so a trial would tell nothing
+        # Nothing is sharded yet, so a trial would tell nothing.
+        return Fit(choice, split, held_out_split, None, fitting.activations(choice))
     plans = surveyed_plans(fitting.datasets[0], order, total_steps, split)
     trials = trials_for(fitting.datasets, plans, fitting.footprint, choice, fitting.padded)
     accumulates = any(len(plan) > 1 for plan in plans)
@@ -200,7 +218,7 @@ def _attempt(
         torch.cuda.empty_cache()
     if on_any_rank(pace is None) or pace is None:
         return None
-    return Fit(choice, split, held_out_split, pace)
+    return Fit(choice, split, held_out_split, pace, fitting.activations(choice))
 
 
 def _as_flags_allow(kept: Choice, fitting: Fitting) -> Choice:

@@ -10,6 +10,7 @@ import torch
 from data_utils.errors import Stopped
 from data_utils.steps import Step, StepSource, plan_step
 from dpo.learner import Learner
+from models.linear import keep_dequantised, kept_bytes
 from models.recomputation import recomputable_layers, set_recomputation
 
 log = logging.getLogger("lora_dpo")
@@ -37,6 +38,9 @@ def within_memory(
 
 
 def _retreat(step: Step, learner: Learner, steps: StepSource) -> str:
+    if kept_bytes(learner.scorer):
+        keep_dequantised(learner.scorer, 0)
+        return "with no weights kept dequantised"
     groups = learner.watch.current.groups if learner.watch.current else []
     if len(groups) > 1:
         tokens = sum(len(group.prefix) + sum(len(answer.ids) for answer in group.answers) for group in groups)

@@ -27,7 +27,9 @@ from models.tuning import make_trainable
 log = logging.getLogger("lora_dpo")
 
 
-def load_models(blueprint: Blueprint, coming: Iterable[MicroBatch]) -> tuple[Scorer, Reference]:
+def load_models(
+    blueprint: Blueprint, coming: Iterable[MicroBatch], compiled: bool
+) -> tuple[Scorer, Reference]:
     """The policy and its reference. `coming` is read only to score a separate reference in advance."""
     settings, base, other, datasets = (
         blueprint.settings,
@@ -37,13 +39,13 @@ def load_models(blueprint: Blueprint, coming: Iterable[MicroBatch]) -> tuple[Sco
     )
     reference: Reference | None = None
     if other and settings.precompute_ref_log_probs:
-        reference = precompute_separate(other, datasets, coming)
+        reference = precompute_separate(other, datasets, coming, compiled)
     elif other:
-        reference = load_separate(other, datasets)
+        reference = load_separate(other, datasets, compiled)
     # Weights that train must be fp32, or small updates would round away.
     weights = base.load_weights(None if settings.lora_enable else torch.float32)
     set_seed(settings.seed)
-    scorer = base.scorer_for(make_trainable(weights, settings), datasets)
+    scorer = base.scorer_for(make_trainable(weights, settings), datasets, compiled)
     return scorer, reference or reference_from(scorer, blueprint)
 
 

@@ -13,9 +13,9 @@ from data_utils.tokens.prompt_encoding import PromptEncoder
 from dpo.settings.answering import LoadingSettings
 from dpo.settings.commands import CheckSettings
 from models.describing import Description, describe
+from models.fast_paths import SHARED, choose_fast_paths
 from models.hardware import card_of, compute_dtype, device_name
 from models.loading import load_model
-from models.probe import choose_forward
 from models.quantised import as_stored
 from models.scorer import Scorer
 from models.settings import ModelSettings
@@ -38,16 +38,18 @@ class Backbone:
     def load_weights(self, dtype: torch.dtype | None = None) -> Any:
         return load_model(self.settings, self.config, self.device, dtype or self.dtype, self.model.original)
 
-    def scorer_for(self, model: Any, datasets: list[Dataset]) -> Scorer:
-        """Wrap the loaded model, with or without an adapter, and choose its forward on real groups."""
+    def scorer_for(self, model: Any, datasets: list[Dataset], compiled: bool = False) -> Scorer:
+        """Wrap the loaded model, with or without an adapter, and choose its fast paths on real groups."""
         scorer = Scorer(model, self.dtype, card_of(self.device))
         by_kind = {
             kind: group for data in datasets[::-1] for kind, group in data.shortest_of_each_kind().items()
         }
-        choose_forward(scorer, list(by_kind.values()), self.settings.forward, self.encoder.max_length)
+        samples = list(by_kind.values())
+        choose_fast_paths(scorer, samples, self.settings.forward, self.encoder.max_length, compiled)
         log.info(
             f"{self.settings.model_name_or_path} in {self.settings.bits} bits on {device_name(self.device)}, "
             f"computing in {str(self.dtype).removeprefix('torch.')} with the {scorer.forward_name} forward."
+            + (f" Also on: {', '.join(others)}." if (others := sorted(scorer.fast_paths - {SHARED})) else "")
         )
         return scorer
 

@@ -55,10 +55,6 @@ def fitted_to(objective: Objective, settings: TrainSettings, config: Any, traini
     own_weight, asked = router_weight_of(config), settings.router_aux_loss_coef
     if own_weight is not None:
         objective = replace(objective, router_weight=own_weight if asked is None else asked)
-    if objective.router_weight and settings.bits == 8 and settings.gradient_checkpointing is not False:
-        log.warning(
-            "In 8 bits, recomputed layers get no gradient from the MoE auxiliary loss. Prefer --bits 4."
-        )
     if "discopop" in settings.loss_type and settings.discopop_tau < DISCOPOP_FALLS_FROM:
         log.warning(
             f"At --discopop_tau {settings.discopop_tau:g}, discopop has a local minimum just below a "

@@ -79,9 +79,9 @@ def _difference_in_reading(
     return ""
 
 
-def load_separate(other: Backbone, datasets: list[Dataset]) -> OtherModel:
+def load_separate(other: Backbone, datasets: list[Dataset], compiled: bool) -> OtherModel:
     try:
-        return OtherModel(other.scorer_for(other.load_weights(), datasets))
+        return OtherModel(other.scorer_for(other.load_weights(), datasets, compiled))
     except UserError as error:
         raise UserError(f"{FLAG}: {error}") from None
 
@@ -90,9 +90,11 @@ def identity_of_separate(other: Backbone, reference: OtherModel) -> str:
     return f"weights {weights_identity(other)}, {results_identity(other, reference.scorer.method)}"
 
 
-def precompute_separate(other: Backbone, datasets: list[Dataset], work: Iterable[MicroBatch]) -> Precomputed:
+def precompute_separate(
+    other: Backbone, datasets: list[Dataset], work: Iterable[MicroBatch], compiled: bool
+) -> Precomputed:
     """Call it before the policy is loaded. The model is gone again when it returns."""
-    model, result = load_separate(other, datasets), Precomputed()
+    model, result = load_separate(other, datasets, compiled), Precomputed()
     stored = Stored(model, score_cache(identity_of_separate(other, model)))
     for micro_batch in filter(lambda micro_batch: micro_batch.weight, work):
         batch = model.scorer.prepare(micro_batch.groups)

@@ -47,3 +47,10 @@ class ReportSettings(CommandSettings, RunSettings):
 class DemoSettings(CommandSettings, title="demo"):
     output_dir: Path = Field(Path("lora-dpo-demo"), description="Folder for the pictures and the run.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seed of the pictures and of training.")
+
+
+class DoctorSettings(CommandSettings, ModelSettings, title="doctor"):
+    model_name_or_path: ModelName | None = Field(  # type: ignore[assignment]
+        None, description="The model to try the fast paths on. By default a small random one."
+    )
+    torch_compile: bool = Field(True, description="Try compiling too, which takes about a minute at first.")

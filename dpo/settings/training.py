@@ -80,6 +80,9 @@ class SpeedSettings(BaseModel, title="speed and memory"):
     gradient_checkpointing: bool | Literal["auto"] = Field(
         "auto", description="Recompute layers in backward. auto recomputes as few as free memory allows."
     )
+    torch_compile: bool | Literal["auto"] = Field(
+        "auto", description="Compile the layers. auto does if the run is long enough to repay it."
+    )
     max_memory_gib: float | None = Field(
         None, gt=0, description="Use no more of the device's memory than this."
     )
@@ -103,7 +106,7 @@ class SpeedSettings(BaseModel, title="speed and memory"):
         description="Processes that prepare rows ahead of the step. By default 1 to 4, by free cores.",
     )
 
-    @field_validator("gradient_checkpointing", mode="wrap")
+    @field_validator("gradient_checkpointing", "torch_compile", mode="wrap")
     @classmethod
     def _one_message(cls, value: Any, validate: Any) -> Any:
         try:

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import models.attention
 from models.attention import Packing, Sequences, Span, shared_attention, takes_all_spans
+from models.fast_paths import choose_fast_paths
 from models.hardware import Card, card_of
-from models.probe import choose_forward
 from tests.helpers import load_scorer, ranked_rows, write_rows
 from tests.test_models.test_forwards import TOLERANCE, scores_and_gradients
 from tests.tiny import VISION_FAMILIES
@@ -91,12 +91,12 @@ def test_blocks_of_capped_attention_equal_whole_masked_scores(monkeypatch, most_
 
 def test_the_probe_falls_back_to_the_loop_if_the_fused_call_is_wrong(load, monkeypatch, caplog):
     scorer, groups, _ = load("mistral")
-    choose_forward(scorer, groups, "shared")
+    choose_fast_paths(scorer, groups, "shared")
     assert scorer.card == AMPERE
     monkeypatch.setattr(
         models.attention, "varlen_attn", lambda *a, **k: plain_varlen(*a, **k | {"window_size": (-1, 0)})
     )
-    choose_forward(scorer, groups, "shared")
+    choose_fast_paths(scorer, groups, "shared")
     assert not scorer.card.has_varlen
     assert "span by span" in caplog.text
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from data_utils.errors import UserError
 from models.attention import Span
 from models.concatenated import ALL_SHORTCUTS, PLAIN, Shortcuts
-from models.probe import choose_forward
+from models.fast_paths import choose_fast_paths
 from tests import tiny
 from tests.helpers import (
     DEVICES,
@@ -115,7 +115,7 @@ OWN_FAULTS = {
 @pytest.mark.parametrize("family", SHARED)
 def test_shared_equals_concatenated_and_the_stock_model(load, family, device):
     scorer, groups = load(family, device=device)
-    choose_forward(scorer, groups, "auto")
+    choose_fast_paths(scorer, groups, "auto")
     assert scorer.forward_name == "shared"
     assert_equals_the_stock_model(scorer, groups)
 
@@ -218,9 +218,9 @@ def test_rows_on_both_sides_of_ropes_threshold_score_as_they_do_alone(load, fami
 def test_a_rope_that_cannot_be_mended_is_refused_past_its_threshold(load):
     scorer, groups = load("phi3")
     del scorer.stock_model.model.rotary_emb.rope_type
-    choose_forward(scorer, groups, "concatenated", longest=LONG_ROW)
+    choose_fast_paths(scorer, groups, "concatenated", longest=LONG_ROW)
     with pytest.raises(UserError, match=f"--model_max_length {LONG_ROW}"):
-        choose_forward(scorer, groups, "concatenated", longest=LONG_ROW + 1)
+        choose_fast_paths(scorer, groups, "concatenated", longest=LONG_ROW + 1)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -238,13 +238,13 @@ def test_a_rope_that_cannot_be_mended_is_refused_past_its_threshold(load):
 )
 def test_the_fallback_says_why_and_its_shortcuts_change_nothing(load, caplog, family, reason, device):
     scorer, groups = load(family, device=device)
-    choose_forward(scorer, groups, "auto")
+    choose_fast_paths(scorer, groups, "auto")
     assert (scorer.forward_name, scorer.shortcuts) == ("concatenated", Shortcuts(True, family == "qwen3_5"))
     assert reason in caplog.text
     assert_equals_the_stock_model(scorer, groups)
     with pytest.raises(UserError, match=reason):
-        choose_forward(scorer, groups, "shared")
-    choose_forward(scorer, groups, "concatenated")
+        choose_fast_paths(scorer, groups, "shared")
+    choose_fast_paths(scorer, groups, "concatenated")
     assert scorer.shortcuts == PLAIN
 
 
@@ -268,7 +268,7 @@ def test_the_fallbacks_shortcuts_keep_the_router_loss(load, family):
 
 def test_a_head_that_we_get_wrong_leaves_the_stock_forward(load, caplog):
     scorer, groups = load("hyperclovax")
-    choose_forward(scorer, groups, "auto")
+    choose_fast_paths(scorer, groups, "auto")
     assert (scorer.forward_name, scorer.shortcuts) == ("concatenated", PLAIN)
     assert "The chunked head does not suit this model: it differs" in caplog.text
 
@@ -287,7 +287,7 @@ def test_features_that_do_not_arrive_leave_the_stock_tower(load, caplog, monkeyp
     monkeypatch.setattr(
         body, "forward", reversing if fault == "wrong" else lambda **inputs: forward(**inputs)
     )
-    choose_forward(scorer, groups, "auto")
+    choose_fast_paths(scorer, groups, "auto")
     assert scorer.shortcuts == Shortcuts(chunked_head=True)
     assert (
         f"apart does not suit this model: {'it differs' if fault == 'wrong' else 'its forward takes'}"

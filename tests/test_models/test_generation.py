@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from models.fast_paths import choose_fast_paths
 from models.generation import Sampling, sample
-from models.probe import choose_forward
 from models.vision import media_on_device
 from tests.helpers import DEVICES, gradients, load_scorer, ranked_rows, video_rows, write_rows
 from tests.tiny import RECURRENT, TEXT, VIDEO, WITH_MEDIA
@@ -23,7 +23,7 @@ def load(tiny_model, tmp_path):
         if family == "gpt2":  # which has no chat template
             rows = [{"prompt": "Colour: " * n, "chosen": "red", "rejected": "7"} for n in (1, 3)]
         scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
-        choose_forward(scorer, groups[:2], "auto")
+        choose_fast_paths(scorer, groups[:2], "auto")
         return scorer, groups
 
     return load

@@ -9,7 +9,7 @@ import models.attention
 import models.probe
 import models.shared
 from data_utils.errors import UserError
-from models.probe import choose_forward
+from models.fast_paths import choose_fast_paths
 from tests.helpers import DEVICES, load_scorer, ranked_rows, write_rows
 from tests.tiny import VISION_FAMILIES
 
@@ -31,7 +31,7 @@ def load(tiny_model, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "moe", *VISION_FAMILIES])
 def test_auto_takes_shared_where_it_is_right(load, family, bits, device):
     scorer, groups = load(family, bits=bits, device=device)
-    choose_forward(scorer, groups, "auto")
+    choose_fast_paths(scorer, groups, "auto")
     assert scorer.forward_name == "shared"
 
 
@@ -41,11 +41,11 @@ def test_a_leak_that_the_config_does_not_show_is_noticed(load, caplog, monkeypat
     monkeypatch.setattr(models.probe, "KNOWN_LAYERS", {"conv", "full_attention"})
     scorer, groups = load(family, bits=bits)
     with caplog.at_level(logging.WARNING):
-        choose_forward(scorer, groups, "auto")
+        choose_fast_paths(scorer, groups, "auto")
     assert scorer.forward_name == "concatenated"
     assert "editing one answer moves" in caplog.text
     with pytest.raises(UserError, match="editing one answer moves"):
-        choose_forward(scorer, groups, "shared")
+        choose_fast_paths(scorer, groups, "shared")
 
 
 @pytest.mark.parametrize("bits", [32, 16])
@@ -55,36 +55,36 @@ def test_wrong_positions_are_noticed(load, monkeypatch, bits):
         models.shared, "_prefix_positions", lambda group, _: 2 * torch.arange(len(group.prefix))[None]
     )
     with pytest.raises(UserError, match="differs from concatenated"):
-        choose_forward(scorer, groups, "shared")
+        choose_fast_paths(scorer, groups, "shared")
 
 
 def test_a_window_too_long_for_the_probe_is_read_from_the_config(load, monkeypatch):
     scorer, groups = load("mistral")
     scorer.stock_model.config.sliding_window = 1000
-    choose_forward(scorer, groups, "shared")
+    choose_fast_paths(scorer, groups, "shared")
 
     def without_window(*args, sliding_window, **options):
         return models.attention.shared_attention(*args, **options)
 
     monkeypatch.setitem(AttentionInterface._global_mapping, models.attention.SHARED_ATTENTION, without_window)
     with pytest.raises(UserError, match="sliding window"):
-        choose_forward(scorer, groups, "shared")
+        choose_fast_paths(scorer, groups, "shared")
 
 
 def test_a_missed_window_does_not_matter_if_no_row_outgrows_it(load):
     scorer, groups = load("phimoe")  # which puts its window of 1,000 tokens into the mask alone
-    choose_forward(scorer, groups, "shared", longest=1000)
+    choose_fast_paths(scorer, groups, "shared", longest=1000)
     with pytest.raises(UserError, match="sliding window of 1,000"):
-        choose_forward(scorer, groups, "shared", longest=1001)
+        choose_fast_paths(scorer, groups, "shared", longest=1001)
 
 
 def test_the_probe_keeps_within_learned_positions(load):
     scorer, (group,) = load("gpt2")
-    choose_forward(scorer, [replace(group, prefix=[5] * 250)], "shared")
+    choose_fast_paths(scorer, [replace(group, prefix=[5] * 250)], "shared")
 
 
 def test_overflow_is_refused_at_start_up(load):
     scorer, groups = load("llama", bits=16, fp16=True)
     scorer.stock_model.lm_head.weight.data *= 1e5
     with pytest.raises(UserError, match="--fp16 False"):
-        choose_forward(scorer, groups, "auto")
+        choose_fast_paths(scorer, groups, "auto")

@@ -1,0 +1,103 @@
+"""`lora-dpo doctor`: the machine, and the start-up probe's verdicts, as text to paste into a bug report."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+import transformers
+
+from data_utils.errors import UserError
+from data_utils.groups import EncodedGroup
+from dpo import __version__
+from dpo.launch import device_of, join_ranks
+from dpo.preparing.backbone import inspect_model
+from dpo.preparing.compiling import start_compiler
+from dpo.preparing.provenance import NO_DATA
+from dpo.settings.commands import DoctorSettings, ScoreSettings
+from dpo.shipping.drift import rows_to_compare
+from models.fast_paths import COMPILED, choose_fast_paths
+from models.hardware import card_of, cards_seen_by_driver, compute_dtype, device_name
+from models.loading import load_model
+from models.memory import in_words
+from models.scorer import Scorer
+from models.settings import ArchitectureSettings, ModelSettings, TuningSettings
+from models.tuning import make_trainable
+
+LIBRARIES = ("torch", "triton", "transformers", "peft", "bitsandbytes", "accelerate")
+# Heads as in most models of 3B to 70B, so that the same attention kernels run.
+SMALL_MODEL = {
+    "hidden_size": 512,
+    "intermediate_size": 1408,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def doctor(settings: DoctorSettings) -> None:
+    device = device_of(join_ranks())
+    print("```", flush=True)
+    try:
+        # Line by line, so that even a crash leaves something to report.
+        for lines in (_machine(device), _fast_paths(settings, device)):
+            for name, value in lines:
+                print(f"{name + ':':<21}{value}", flush=True)
+    finally:
+        print("```")
+
+
+def _machine(device: torch.device) -> Iterator[tuple[str, str]]:
+    yield "lora-dpo", __version__
+    yield "system", f"{platform.platform()}, Python {platform.python_version()}, {os.cpu_count()} cores"
+    for library in LIBRARIES:
+        try:
+            yield library, version(library)
+        except PackageNotFoundError:
+            yield library, "not installed"
+    yield "torch's CUDA", torch.version.cuda or "none"
+    yield "GPU and driver", cards_seen_by_driver() or "none found"
+    if card := card_of(device):
+        free, total = map(in_words, torch.cuda.mem_get_info(device))
+        capability = ".".join(map(str, card.capability))
+        yield "device", f"{device_name(device)}, compute capability {capability}, {free} of {total} free"
+    else:
+        yield "device", device_name(device)
+
+
+def _fast_paths(settings: DoctorSettings, device: torch.device) -> Iterator[tuple[str, str]]:
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        scorer, samples, bits = _load(settings, device, folder)
+        name = settings.model_name_or_path or "a small random Llama"
+        name = Path(name).name if Path(name).is_absolute() else name  # a report may become public
+        yield "model", f"{name}, in {bits} bits, computing in {str(scorer.dtype).removeprefix('torch.')}"
+        if settings.torch_compile:
+            start_compiler()
+        verdicts = choose_fast_paths(scorer, samples, settings.forward, compiled=settings.torch_compile)
+    for path, fault in verdicts.items():
+        idle = "not tried" if path == COMPILED else "does not apply"
+        yield path, idle if fault is None else f"DROPPED: {fault}" if fault else "holds"
+
+
+def _load(
+    settings: DoctorSettings, device: torch.device, folder: str
+) -> tuple[Scorer, list[EncodedGroup], int]:
+    flags = settings.model_dump(include=set(ModelSettings.model_fields), exclude_unset=True)
+    if settings.model_name_or_path:
+        scoring = ScoreSettings(**flags, data_path=NO_DATA, output=Path(folder, "unused"))
+        base = inspect_model(scoring, device)
+        own, dtype, model = base.settings, base.dtype, base.load_weights()
+        samples = rows_to_compare(scoring, base.encoder)[0][:2]
+    else:
+        if unused := flags.keys() & ArchitectureSettings.model_fields:
+            raise UserError(f"--{min(unused)} needs --model_name_or_path.")
+        config = transformers.LlamaConfig(**SMALL_MODEL, num_hidden_layers=2, vocab_size=9001)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+        own = ModelSettings(**flags | {"model_name_or_path": folder})
+        dtype = compute_dtype(card_of(device), own, config.model_type)
+        model, samples = load_model(own, config, device, dtype), []
+    adapted = make_trainable(model, TuningSettings(model_name_or_path=own.model_name_or_path, bits=own.bits))
+    return Scorer(adapted, dtype, card_of(device)), samples, own.bits

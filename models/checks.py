@@ -1,0 +1,157 @@
+"""What each fast path must show while it is on. Each function says why it fails, or returns ""."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from data_utils.groups import EncodedGroup
+from models.attention import Packing, Sequences, Span, attend_packed
+from models.compiling import graphs_compiled
+from models.head import STATISTICS, apply_head, score_tokens
+from models.loading import size_in
+from models.one_layer import cut_down
+from models.probe import (
+    EXACT,
+    NOISE_MULTIPLE,
+    ROUNDING,
+    SCORES,
+    Probe,
+    distances,
+    objection,
+    repeated,
+    token_scores,
+)
+from models.scorer import moved
+from models.shared import PackedRow
+
+Switch = Callable[[Probe, bool], None]
+
+# Of a config's layer_types. Others may differ in long rows only, or too faintly for the probe to see.
+KNOWN_LAYERS = {"attention", "full_attention", "sliding_attention"}
+# The compiler tunes its kernels to the first length that it sees. So that is a fixed one, and a real size.
+FIRST_LENGTH = 1001
+
+
+def shared_forward(probe: Probe) -> str:
+    scorer, groups = probe.scorer, probe.groups
+    config = scorer.stock_model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    if getattr(config, "attention_chunk_size", None):
+        return "its attention works in chunks"
+    if kinds - KNOWN_LAYERS:
+        return f"its {min(kinds - KNOWN_LAYERS)} layers cannot keep the answers in one row apart"
+    first, *others = groups[0].answers
+    other_words = replace(first, ids=repeated([*others[0].ids, *first.ids[::-1]], len(first.ids)))
+    edited = [replace(groups[0], answers=[other_words, *others]), *groups[1:]]
+    with torch.no_grad():
+        # Twice over, so that each group also stands behind another.
+        batch, edited_batch = scorer.prepare(groups + groups), scorer.prepare(edited + groups)
+        scores = token_scores(scorer, batch)
+        row, edited_row = cast(PackedRow, batch.inputs), cast(PackedRow, edited_batch.inputs)
+        edited_row.features = row.features
+        edited_scores, again = token_scores(scorer, edited_batch), token_scores(scorer, batch)
+    leak = (scores - edited_scores)[len(first.ids) :].abs().max()
+    # The edit keeps all shapes, and so all rounding, unless it changes how many tokens each expert gets.
+    has_experts = any("experts" in name for name, _ in scorer.named_parameters())
+    noise = probe.whole[1].max() if has_experts else (scores - again).abs().max()
+    if not leak <= NOISE_MULTIPLE * noise + (ROUNDING[scorer.dtype] if has_experts else EXACT):
+        return f"editing one answer moves another's score by {leak:.2g}, as recurrent layers do"
+    # Short rows cannot show that a long window was missed, so the config has to.
+    window = size_in(config, "sliding_window", default=0) if "sliding_attention" in kinds else 0
+    if 0 < window < probe.longest and row.packing.windows_seen <= {None}:
+        return f"its sliding window of {window:,} tokens does not reach the attention function"
+    return probe.objection_in_all_layers(scores) or probe.objection_in_fp32()
+
+
+def shortcut(probe: Probe) -> str:
+    """Of the concatenated forward."""
+    scorer = probe.scorer
+    # A forward that swallows them as one more keyword would lose the media, perhaps by less than rounding.
+    keywords = inspect.signature(scorer.stock_model.base_model.forward).parameters
+    if scorer.shortcuts.features and "mm_encoder_outputs" not in keywords:
+        return "its forward takes no ready features"
+    with torch.no_grad():
+        scores = token_scores(scorer, scorer.prepare(probe.groups))
+    return probe.objection_in_all_layers(scores) or probe.objection_in_fp32()
+
+
+def against_twin(probe: Probe, switch: Switch, first: list[EncodedGroup] | None = None) -> str:
+    """The kernels that the run will use, against those without the path. `first` is one more batch."""
+    padded = probe.scorer.forward_name == "concatenated"
+    batches = [*([first] if first else []), *([[g] for g in probe.groups] if padded else [probe.groups])]
+    found = probe.measure(batches, in_fp32=False, recomputing=True)
+    switch(probe, False)
+    twin, how = probe.measure(batches, in_fp32=False), f"in {str(probe.scorer.dtype).removeprefix('torch.')}"
+    if fault := objection(gaps := distances(found, twin), {}, how):
+        jitter = probe.scorer.dtype == torch.float32
+        fault = objection(gaps, distances(twin, probe.measure(batches, in_fp32=True, jitter=jitter)), how)
+    switch(probe, True)
+    return fault
+
+
+def what_sees_what(probe: Probe) -> str:
+    """Each key's value is a 1 in a column of its own, so the output is the attention weights themselves."""
+    scorer, config = probe.scorer, probe.scorer.stock_model.config.get_text_config()
+    device, heads = scorer.stock_model.device, size_in(config, "num_attention_heads", default=1)
+    key_heads = size_in(config, "num_key_value_heads", default=heads)
+    size = size_in(config, "head_dim", default=config.hidden_size // heads)
+    spans = [
+        Span(131),
+        Span(13, 131),
+        Span(7, 131),
+        Span(3),
+        Span(1, 3),
+        Span(70, 3),
+    ]  # across a kernel's tiles
+    tokens, draws = sum(span.length for span in spans), torch.Generator().manual_seed(0)
+    query, key = (torch.randn(1, n, tokens, size, generator=draws).to(device) for n in (heads, key_heads))
+    values = torch.eye(tokens, tokens + -tokens % size, device=device).expand(1, key_heads, -1, -1)
+
+    def seen(packing: Packing, window: int | None) -> Tensor:
+        parts = ([x.to(scorer.dtype).contiguous() for x in (query, key, v)] for v in values.split(size, -1))
+        return torch.cat([attend_packed(*part, packing, 1 / size, window, None) for part in parts], -1) != 0
+
+    fused = moved(Packing(spans, scorer.dtype, scorer.card, Sequences.of(spans)), device)
+    for window in (None, 9):
+        if wrong := int((seen(fused, window) != seen(replace(fused, sequences=None), window)).any(2).sum()):
+            return f"its mask is wrong for {wrong} pairs of a query and a key"
+    return ""
+
+
+def head_kernel(probe: Probe) -> str:
+    """On the real head, where both read the very same logits."""
+    scorer, model = probe.scorer, probe.scorer.stock_model
+    vocabulary, width = model.get_output_embeddings().weight.shape
+    states = torch.randn(7, width, generator=torch.Generator().manual_seed(0)).to(model.device, scorer.dtype)
+    targets, results = torch.linspace(0, vocabulary - 1, 7, device=model.device).long(), []
+    with scorer.autocast():
+        targets[3] = apply_head(model, states).argmax(-1)[3]
+    for with_kernel in (True, False):
+        with scorer.autocast(), torch.enable_grad():
+            to_logits = partial(apply_head, model)
+            scores = score_tokens(states.requires_grad_(), to_logits, targets, list(STATISTICS), with_kernel)
+            (gradient,) = torch.autograd.grad(scores["logps"].sum(), states)
+        results.append({SCORES: torch.cat(list(scores.values())).detach(), "its input": gradient.float()})
+    return objection(distances(*results), {"its input": torch.finfo(scorer.dtype).eps}, "on the same logits")
+
+
+def compiled_layers(probe: Probe, switch: Switch) -> str:
+    scorer, before = probe.scorer, graphs_compiled()
+    if fault := against_twin(probe, switch, first=[probe.made_up(FIRST_LENGTH)]):
+        return fault
+    if (graphs := graphs_compiled()) == before:
+        return "torch.compile is switched off, or cannot trace these layers"
+    with cut_down(scorer, in_fp32=False, recomputing=False):
+        batch = scorer.prepare([probe.made_up(29)])
+        with torch.enable_grad():
+            policy = token_scores(scorer, batch).detach()
+        with torch.no_grad():
+            reference = token_scores(scorer, batch)
+    if graphs_compiled() > graphs:
+        return "each new length would be compiled anew"
+    return "" if torch.equal(policy, reference) else "the reference would round differently from the policy"

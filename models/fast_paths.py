@@ -1,0 +1,215 @@
+"""The fast paths, and choosing them. Each has a plain twin, and gives way to it unless it passes its check.
+
+To add one, give it a row in `_table`. Rows are tried in order, each on top of those before it.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from data_utils.errors import UserError, first_line
+from data_utils.groups import EncodedGroup
+from lora_utils import has_plain_update
+from models import checks
+from models.attention import takes_all_spans
+from models.compiling import CompiledLayers
+from models.hardware import attention_kernel
+from models.linear import finding_unused_outputs, fuse
+from models.loading import size_in
+from models.one_layer import cut_down, layers_by_kind
+from models.parts import trained_by_part
+from models.probe import Probe
+from models.rope import longest_short_row, rotary_embeddings
+from models.scorer import Scorer
+from models.windows import batch_windows, has_windows
+
+log = logging.getLogger("lora_dpo")
+
+SHARED, COMPILED = "shared forward", "compiled layers"
+
+
+@dataclass(frozen=True)
+class FastPath:
+    name: str
+    applies: Callable[[], bool]
+    switch: checks.Switch
+    check: Callable[[Probe], str]  # why it is wrong here, or ""
+    dropped: str  # the line that the user then reads, up to the reason
+
+
+def choose_fast_paths(
+    scorer: Scorer,
+    samples: list[EncodedGroup],
+    forward: str = "auto",
+    longest: float = math.inf,
+    compiled: bool = False,
+) -> dict[str, str | None]:
+    """Given a few real groups, --forward, and the most tokens that a row may have.
+
+    Returns by path why it was dropped, "" if it is on, or None if it does not apply.
+    """
+    model = scorer.stock_model
+    if longest > (most := longest_short_row(model) or math.inf) and not rotary_embeddings(model):
+        raise UserError(
+            f"This model changes its rotary frequencies past {most:,} tokens in a way that would let one row "
+            f"move another's score. Set --model_max_length {most} or less."
+        )
+    probe, verdicts = Probe(scorer, samples, longest), dict[str, str | None]()
+    paths = _table(probe, forward, compiled)
+    for path in paths:
+        path.switch(probe, False)
+    scorer.fast_paths.clear()
+    if forward != "concatenated":
+        probe.whole  # noqa: B018  # a model that overflows is refused here, and not blamed on a path
+    for path in paths:
+        verdicts[path.name] = fault = _try(path, probe) if path.applies() else None
+        if fault and path.name == SHARED and forward == "shared":
+            raise UserError(f"--forward shared cannot score this model: {fault}. Use --forward auto.")
+        if fault:
+            log.warning(f"{path.dropped}: {fault}.")
+        elif fault is not None:
+            scorer.fast_paths.add(path.name)
+    head_size = size_in(model.config.get_text_config(), "head_dim", default=0)
+    if head_size and attention_kernel(scorer.card, scorer.dtype, head_size, masked=False) == "math":
+        log.warning(
+            f"No fused attention kernel takes heads of size {head_size}. Long rows will need much memory."
+        )
+    return verdicts
+
+
+def _try(path: FastPath, probe: Probe) -> str:
+    try:
+        probe.stock  # noqa: B018  # before any path is on
+        path.switch(probe, True)
+        fault = path.check(probe)
+    except torch.OutOfMemoryError:
+        raise
+    except NotImplementedError as error:
+        fault = first_line(error)
+    except Exception as error:  # a model, a compiler or a driver can fail in any way, and each means the same
+        cause = getattr(error, "inner_exception", error)  # of torch.compile's
+        fault = f"it fails with {type(cause).__name__}: {first_line(cause)}"
+    if fault:
+        path.switch(probe, False)
+    return fault.rstrip(".")
+
+
+def _table(probe: Probe, forward: str, compiled: bool) -> list[FastPath]:
+    scorer, model = probe.scorer, probe.scorer.stock_model
+    text, has_media = model.config.get_text_config(), any(group.media for group in probe.samples)
+    heads = size_in(text, "num_attention_heads", default=1)
+    head_size = size_in(text, "head_dim", default=text.hidden_size // heads)
+
+    def is_fallback() -> bool:
+        return forward != "concatenated" and scorer.forward_name == "concatenated"
+
+    return [
+        FastPath(
+            SHARED,
+            lambda: forward != "concatenated",
+            lambda _, on: scorer.use("shared" if on else "concatenated"),
+            checks.shared_forward,
+            "Using the slower concatenated forward. The shared one does not suit this model",
+        ),
+        FastPath(
+            "media encoded apart",
+            lambda: is_fallback() and has_media,
+            partial(_shortcut, "features"),
+            checks.shortcut,
+            "Media is encoded for every answer and pass, and never stored. "
+            "Encoding it apart does not suit this model",
+        ),
+        FastPath(
+            "chunked head",
+            is_fallback,
+            partial(_shortcut, "chunked_head"),
+            checks.shortcut,
+            "All of a micro-batch's logits exist at once. The chunked head does not suit this model",
+        ),
+        FastPath(
+            "varlen attention",
+            lambda: scorer.forward_name == "shared" and takes_all_spans(scorer.card, scorer.dtype, head_size),
+            _varlen,
+            lambda _: checks.what_sees_what(probe) or checks.against_twin(probe, _varlen),
+            "Attention runs span by span. One fused call does not work here",
+        ),
+        FastPath(
+            "batched windows",
+            lambda: forward != "concatenated" and has_media and has_windows(model),
+            _windows,
+            lambda _: probe.objection_in_fp32() or checks.against_twin(probe, _windows),
+            "The tower attends window by window. Batching them does not work here",
+        ),
+        FastPath(
+            "fused LoRA",
+            lambda: any(map(has_plain_update, model.modules())),
+            _fused_lora,
+            _check_fused_lora,
+            "LoRA's update is added apart, and weights are dequantised in every pass. The fused layer is off",
+        ),
+        FastPath(
+            "head kernel",
+            lambda: scorer.card is not None and scorer.shortcuts.chunked_head,
+            lambda _, on: setattr(scorer, "head_kernel", on),
+            checks.head_kernel,
+            "The head reads its logits several times. Its Triton kernel does not work here",
+        ),
+        _compiled_layers(scorer, compiled),
+    ]
+
+
+def _shortcut(name: str, probe: Probe, on: bool) -> None:
+    probe.scorer.use("concatenated", replace(probe.scorer.shortcuts, **{name: on}))
+
+
+def _varlen(probe: Probe, on: bool) -> None:
+    probe.scorer.card = probe.scorer.card and replace(probe.scorer.card, has_varlen=on)
+
+
+def _windows(probe: Probe, on: bool) -> None:
+    if has_windows(probe.scorer.stock_model):
+        batch_windows(probe.scorer.stock_model, on)
+
+
+def _fused_lora(probe: Probe, on: bool) -> None:
+    scorer = probe.scorer
+    fuse(scorer.model, on)
+    if not (on and trained_by_part(scorer.model)):
+        return
+    kinds = layers_by_kind(scorer.stock_model)
+    with (
+        cut_down(scorer, in_fp32=False, recomputing=False),
+        finding_unused_outputs([first for first, *_ in kinds]) as unused,
+        torch.enable_grad(),
+    ):
+        scorer(scorer.prepare(probe.groups[-1:]))
+    for kind in (kind for kind in kinds if kind[0] in unused):
+        for layer in kind:
+            layer.get_submodule(unused[kind[0]]).output_is_unused = True
+
+
+def _check_fused_lora(probe: Probe) -> str:
+    in_16_bits = probe.scorer.dtype != torch.float32
+    fault = probe.objection_in_fp32(recomputing=True)
+    return fault or (checks.against_twin(probe, _fused_lora) if in_16_bits else "")
+
+
+def _compiled_layers(scorer: Scorer, wanted: bool) -> FastPath:
+    made: list[CompiledLayers] = []  # only when it is tried, since torch.compile itself may refuse
+
+    def switch(_: Probe, on: bool) -> None:
+        if on and not made:
+            made.append(CompiledLayers(scorer.stock_model))
+        for layers in made:
+            layers.switch(on)
+
+    def check(probe: Probe) -> str:
+        fault = checks.compiled_layers(probe, switch)
+        made[0].is_proven = not fault
+        return fault
+
+    return FastPath(COMPILED, lambda: wanted, switch, check, "The layers run uncompiled. Compiling is off")
