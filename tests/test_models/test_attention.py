@@ -7,52 +7,33 @@ import torch
 from torch.testing import assert_close
 
 import models.attention
+import models.windows
 from models.attention import Packing, Sequences, Span, shared_attention, takes_all_spans
 from models.fast_paths import choose_fast_paths
 from models.hardware import Card, card_of
-from tests.helpers import load_scorer, ranked_rows, write_rows
+from tests.helpers import load_scorer, ranked_rows, video_rows, write_rows
 from tests.test_models.test_forwards import TOLERANCE, scores_and_gradients
+from tests.test_models.varlen_on_cpu import take_varlen
 from tests.tiny import VISION_FAMILIES
 
 AMPERE = Card((8, 6))
 
 
-def plain_varlen(query, key, value, query_edges, key_edges, most_queries, most_keys, **options):
-    """What torch's varlen_attn computes, which has no CPU kernel. The `cuda` test below uses the real one."""
-    assert query_edges.dtype == key_edges.dtype == torch.int32
-    assert (most_queries, most_keys) == (query_edges.diff().max(), key_edges.diff().max())
-    repeats = query.shape[1] // key.shape[1]
-    assert repeats == 1 or options["enable_gqa"]
-    left, right = options["window_size"]
-    keys, values = (x.repeat_interleave(repeats, 1).split(key_edges.diff().tolist()) for x in (key, value))
-    outputs = []
-    for q, k, v in zip(query.split(query_edges.diff().tolist()), keys, values, strict=True):
-        back = torch.arange(len(k) - len(q), len(k)).unsqueeze(1) - torch.arange(len(k))
-        hidden = (back < -right) | ((back > left) & (left >= 0))
-        weights = (options["scale"] * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(hidden, -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights.softmax(-1), v))
-    return torch.cat(outputs)
-
-
 @pytest.fixture
 def load(tiny_model, tmp_path, monkeypatch):
     """A scorer that takes the fused path in fp32 on the CPU, and a list that grows with each fused call."""
-    calls = []
-    monkeypatch.setattr(models.attention, "takes_all_spans", lambda *_: True)
-    monkeypatch.setattr(
-        models.attention, "varlen_attn", lambda *a, **k: calls.append(1) or plain_varlen(*a, **k)
-    )
+    calls = take_varlen(monkeypatch)
 
-    def load(family):
+    def load(family, **options):
         rows = ranked_rows(tmp_path, 4, pictures=family in VISION_FAMILIES)
-        scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows))
+        scorer, groups = load_scorer(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), **options)
         scorer.card = AMPERE
         return scorer, groups, calls
 
     return load
 
 
-@pytest.mark.parametrize("fewer_key_heads", [True, False])
+@pytest.mark.parametrize("fewer_key_heads", sorted({False, models.attention.VARLEN_TAKES_FEWER_KEY_HEADS}))
 @pytest.mark.parametrize(
     ("family", "fused"), [("llama", 4), ("mistral", 4), ("qwen3_vl", 6), ("gemma3", 0), ("gemma2", 0)]
 )
@@ -89,16 +70,70 @@ def test_blocks_of_capped_attention_equal_whole_masked_scores(monkeypatch, most_
     assert_close(*results, atol=1e-6, rtol=0)
 
 
-def test_the_probe_falls_back_to_the_loop_if_the_fused_call_is_wrong(load, monkeypatch, caplog):
-    scorer, groups, _ = load("mistral")
-    choose_fast_paths(scorer, groups, "shared")
+@pytest.mark.parametrize("bits", [32, 16])
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda left, right: (-1, right), "its mask is wrong"),
+        (lambda left, right: (left + (left > 0), right), "its mask is wrong"),
+        (lambda left, right: (left, 1), "its mask is wrong"),
+        (None, "off the plain path's"),
+    ],
+    ids=["no window", "a window one too wide", "one token of the future", "no gradient for keys"],
+)
+def test_the_probe_falls_back_to_the_loop_if_the_fused_call_is_wrong(
+    load, monkeypatch, caplog, spoil, reason, bits
+):
+    scorer, groups, calls = load("mistral", bits=bits)
+    assert choose_fast_paths(scorer, groups[:1], "shared")["varlen attention"] == ""
     assert scorer.card == AMPERE
-    monkeypatch.setattr(
-        models.attention, "varlen_attn", lambda *a, **k: plain_varlen(*a, **k | {"window_size": (-1, 0)})
-    )
-    choose_fast_paths(scorer, groups, "shared")
+    assert calls
+    real = models.attention.varlen_attn
+
+    def wrong(q, k, *rest, window_size, **options):
+        window = spoil(*window_size) if spoil else window_size
+        return real(q, k if spoil else k.detach(), *rest, window_size=window, **options)
+
+    monkeypatch.setattr(models.attention, "varlen_attn", wrong)
+    assert reason in choose_fast_paths(scorer, groups[:1], "shared")["varlen attention"]
     assert not scorer.card.has_varlen
     assert "span by span" in caplog.text
+
+
+def test_a_span_reserves_no_memory_for_its_mask():
+    assert Span(2048, 8192).causal.untyped_storage().nbytes() <= 8
+
+
+@pytest.mark.parametrize("with_varlen", [False, True])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_towers_windows_take_a_few_calls_and_no_wait_in_each_layer(
+    tiny_model, tmp_path, monkeypatch, family, with_varlen
+):
+    rows = write_rows(tmp_path / "rows.jsonl", video_rows(tmp_path, 2))
+    scorer, groups = load_scorer(tiny_model(family), rows, mm_lora_parts="mm_vision_tower")
+    tower, calls, waits = scorer.stock_model.get_encoder("image"), [], []
+    expected = scores_and_gradients(scorer, "shared", groups)
+    if with_varlen:
+        calls = take_varlen(monkeypatch)
+    assert choose_fast_paths(scorer, groups[:2])["batched windows"] == ""
+    assert_close(scores_and_gradients(scorer, "shared", groups), expected, **TOLERANCE)
+
+    attend, tolist = models.windows.scaled_dot_product_attention, torch.Tensor.tolist
+    monkeypatch.setattr(
+        models.windows, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or attend(*a, **k)
+    )
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: waits.append(1) or tolist(x))
+    grid, counts = torch.tensor([[1, 22, 26]]), []
+    pixels = torch.randn(22 * 26, tower.patch_embed.proj.weight[0].numel())
+    for blocks in (list(tower.blocks), [*tower.blocks] * 3):
+        tower.blocks = torch.nn.ModuleList(blocks)
+        calls.clear()
+        waits.clear()
+        tower(pixels, grid)
+        assert len(blocks) <= len(calls) <= len(blocks) * (1 if with_varlen else 4)
+        counts.append(len(waits) - len(calls) * 2 * with_varlen)  # the CPU's stand-in kernel reads the edges
+    assert counts[0] == counts[1]
+    assert not with_varlen or [-1, -1] not in calls, "torch would be free to take cuDNN's kernel"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Our forward on fake `cuda` tensors, which raise on a tensor of another device and on a host sync."""
 
 import copy
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import bitsandbytes as bnb
 import pytest
@@ -20,6 +20,7 @@ from dpo.losses import LOSSES
 from dpo.reference import AdapterDisabled, Stored
 from models.hardware import Card
 from models.head import STATISTICS
+from models.linear import fuse
 from tests.helpers import feature_cache, load_scorer, objective_on, ranked_rows, video_rows, write_rows
 from tests.tiny import VISION_FAMILIES
 
@@ -71,6 +72,8 @@ def on_fake_card(scorer):
                     tensors[name] = fake(real)
                     if isinstance(real, bnb.nn.Params4bit):
                         tensors[name].quant_state = fake_state(real.quant_state)
+                    elif isinstance(real, bnb.nn.Int8Params):
+                        tensors[name].SCB = fake(real.SCB)
     with mode, NoCopiesThatWait(), torch.no_grad():
         yield
 
@@ -118,6 +121,39 @@ def test_reference_policy_and_loss_stay_on_the_card_and_never_wait(load, family,
     with on_fake_card(scorer):
         results = loss_of(scorer, batch)
     assert {(result.device, result.dtype) for result in tree_leaves(results)} == {(CUDA, torch.float32)}
+
+
+@pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("llama", 8), ("llama", 16), ("llava", 4)])
+def test_fused_layers_stay_on_the_gpu_and_never_wait(load, family, bits):
+    scorer, batch = load(family, Card((8, 6)), bits=bits, bf16=True)
+    fuse(scorer.model, True)
+    with on_fake_card(scorer):
+        results = loss_of(scorer, batch)
+    assert {(result.device, result.dtype) for result in results} == {(CUDA, torch.float32)}
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "in_tower"),
+    [
+        ("gemma3", {}, torch.bfloat16),
+        ("llava", {"mm_lora_parts": "mm_vision_tower"}, torch.bfloat16),
+        ("llava", {"mm_tunable_parts": "mm_mlp_adapter"}, torch.bfloat16),
+        ("llava", {"mm_tunable_parts": "mm_vision_tower"}, torch.float32),
+        ("cohere", {}, None),
+        ("stablelm", {}, None),
+    ],
+)
+def test_cudas_autocast_widens_no_norm_unless_its_part_has_fp32_weights(load, family, flags, in_tower):
+    scorer, batch = load(family, Card((8, 6)), bits=4, bf16=True, **flags)
+    parts = {scorer.stock_model.get_decoder(): torch.bfloat16}
+    parts |= {scorer.stock_model.get_encoder("image"): in_tower} if in_tower else {}
+    seen = {part: set() for part in parts}
+    for part in parts:
+        for norm in (m for m in part.modules() if "Norm" in type(m).__name__):
+            norm.register_forward_hook(lambda _, __, output, found=seen[part]: found.add(output.dtype))
+    with on_fake_card(scorer), suppress(NotImplementedError):  # StableLM, after its first norm
+        scorer(batch.to(CUDA))
+    assert seen == {part: {dtype} for part, dtype in parts.items()}
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ T4, RTX_3090, RTX_5090, WINDOWS_4090 = (
         (T4, {"bits": 8}, "llama", float16),
         (T4, {"fp16": False}, "llama", float32),
         (T4, {}, "gemma3", float32),
+        (T4, {"bits": 8}, "gemma3", float32),
         (None, {}, "llama", float32),
         (None, {"bf16": True}, "llama", bfloat16),
         (None, {"bits": 16}, "llama", bfloat16),
@@ -39,12 +40,10 @@ def test_compute_dtype(card, flags, family, dtype):
     assert compute_dtype(card, ModelSettings(model_name_or_path="m", **flags), family) == dtype
 
 
-@pytest.mark.parametrize(("flag", "family"), [("bf16", "llama"), ("fp16", "gemma3"), ("bits", "gemma3")])
+@pytest.mark.parametrize(("flag", "family"), [("bf16", "llama"), ("fp16", "gemma3")])
 def test_a_precision_that_cannot_work_is_refused(flag, family):
     with pytest.raises(UserError, match=f"--{flag}"):
-        compute_dtype(
-            T4, ModelSettings(model_name_or_path="m", **{flag: 8 if flag == "bits" else True}), family
-        )
+        compute_dtype(T4, ModelSettings(model_name_or_path="m", **{flag: True}), family)
 
 
 @pytest.mark.parametrize(

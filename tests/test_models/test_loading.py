@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import bitsandbytes as bnb
 import pytest
@@ -7,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from data_utils.errors import UserError
-from tests.helpers import load_scorer
+from tests.helpers import DEVICES, ROOT, load_scorer, run_process, train_flags
 from tests.tiny import VISION_FAMILIES
 
 
@@ -61,11 +62,46 @@ def test_half_downloaded_weights_are_refused(llama, data, tmp_path):
         load_scorer(weights.parent, data)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("stored", [False, True])
-def test_8_bit_layers_pick_no_outliers(llama, data, tmp_path, stored):
+def test_8_bit_layers_round_their_weights_and_never_their_inputs(llama, data, tmp_path, stored, device):
+    """In eval mode, as here, bitsandbytes would do on a CPU what it does on a GPU."""
     model = store_quantised(llama, tmp_path, load_in_8bit=True) if stored else llama
-    scorer, _ = load_scorer(model, data, bits=8)
-    assert {m.state.threshold for m in scorer.modules() if isinstance(m, bnb.nn.Linear8bitLt)} == {0}
+    scorer, _ = load_scorer(model, data, device, bits=8, bf16=False, fp16=False)
+    layer = next(m for m in scorer.modules() if isinstance(m, bnb.nn.Linear8bitLt))
+    x = torch.randn(5, layer.in_features, device=device)
+    x[0, 3] = 1e5  # an outlier, and beyond fp16
+    weight = bnb.functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
+    found, expected = layer(x.requires_grad_()), x @ weight.T
+    assert not layer.training
+    torch.testing.assert_close(
+        *((y, *torch.autograd.grad(y.sin().sum(), x)) for y in (found[1:], expected[1:]))
+    )
+    torch.testing.assert_close(found[0], expected[0], rtol=1e-5, atol=0.1)
+
+
+def test_loading_switches_cudnn_attention_off(llama, data):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    load_scorer(llama, data)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_importing_bitsandbytes_cannot_reach_the_hubs_kernels(llama, data, tmp_path):
+    """It tries on some CPUs only. So this looks at what it would find, in a fresh process."""
+    script = """
+import importlib.util, sys
+class Spy:
+    def find_spec(self, name, *_):
+        if name == "bitsandbytes.backends.cpu.ops":
+            print("kernels:", sys.modules.get("kernels", "can be imported"))
+sys.meta_path.insert(0, Spy())
+import dpo.commands.export, dpo.commands.evaluate, dpo.commands.doctor
+from dpo.cli import main
+assert main(sys.argv[1:]) == 0
+assert sys.modules.get("kernels", True)
+"""
+    flags = train_flags(llama, data, bits=4, max_steps=1, dataloader_num_workers=0)
+    assert "kernels: None" in run_process(sys.executable, "-c", script, "train", *flags, cwd=ROOT).stdout
 
 
 def store_quantised(model, tmp_path, **options):

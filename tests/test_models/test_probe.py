@@ -6,11 +6,15 @@ import torch
 from transformers import AttentionInterface
 
 import models.attention
-import models.probe
+import models.checks
+import models.one_layer
+import models.scorer
 import models.shared
 from data_utils.errors import UserError
+from lora_utils import adapter_disabled
 from models.fast_paths import choose_fast_paths
 from tests.helpers import DEVICES, load_scorer, ranked_rows, write_rows
+from tests.test_models.test_forwards import scores
 from tests.tiny import VISION_FAMILIES
 
 
@@ -38,7 +42,7 @@ def test_auto_takes_shared_where_it_is_right(load, family, bits, device):
 @pytest.mark.parametrize("bits", [32, 16])
 @pytest.mark.parametrize("family", ["lfm2", "faint_lfm2"])
 def test_a_leak_that_the_config_does_not_show_is_noticed(load, caplog, monkeypatch, family, bits):
-    monkeypatch.setattr(models.probe, "KNOWN_LAYERS", {"conv", "full_attention"})
+    monkeypatch.setattr(models.checks, "KNOWN_LAYERS", {"conv", "full_attention"})
     scorer, groups = load(family, bits=bits)
     with caplog.at_level(logging.WARNING):
         choose_fast_paths(scorer, groups, "auto")
@@ -88,3 +92,70 @@ def test_overflow_is_refused_at_start_up(load):
     scorer.stock_model.lm_head.weight.data *= 1e5
     with pytest.raises(UserError, match="--fp16 False"):
         choose_fast_paths(scorer, groups, "auto")
+
+
+def hide_one_key(monkeypatch):
+    """From each answer, the prompt's second token. Nothing leaks, and the scores move little."""
+
+    def mask(span, window, device):
+        keys = range(span.offset + span.length)
+        sees = span.sees(keys[span.offset :], keys, window, device)
+        sees[:, 1] &= not span.offset
+        return sees
+
+    monkeypatch.setattr(models.attention.Span, "mask", mask)
+
+
+def shift_answers(monkeypatch):
+    """Their positions start one late."""
+    pack = models.scorer.pack
+
+    def shifted(*arguments):
+        row = pack(*arguments)
+        late = [bool(span.offset) for span in row.packing.spans for _ in range(span.length)]
+        row.position_ids = row.position_ids + torch.tensor(late)
+        return row
+
+    monkeypatch.setattr(models.scorer, "pack", shifted)
+
+
+def cut_keys_gradient(monkeypatch):
+    attend = models.attention._attend
+    monkeypatch.setattr(models.attention, "_attend", lambda q, k, *rest: attend(q, k.detach(), *rest))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("plant", [hide_one_key, shift_answers, cut_keys_gradient])
+def test_a_fault_that_bf16_would_hide_shows_in_one_layer_in_fp32(load, monkeypatch, plant, device):
+    scorer, groups = load("llama", bits=16, device=device)
+    for name, weight in scorer.named_parameters():
+        if weight.dim() == 2 and "lora" not in name:
+            weight.data /= 5  # nearer a real model's
+    assert choose_fast_paths(scorer, groups)["shared forward"] == ""
+    plant(monkeypatch)
+    assert choose_fast_paths(scorer, groups)["shared forward"].startswith("in fp32, ")
+    assert scorer.forward_name == "concatenated"
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("llava", {"bits": 4, "bf16": True, "mm_tunable_parts": "mm_vision_tower,mm_language_model"}),
+        ("qwen3", {"bits": 8, "bf16": True, "modules_to_save": "lm_head,embed_tokens"}),
+        ("gemma2", {"bits": 16, "lora_target_modules": "q_proj,embed_tokens,lm_head"}),
+    ],
+)
+def test_the_probe_leaves_no_trace(load, monkeypatch, family, flags):
+    monkeypatch.setattr(models.one_layer, "TABLE_ROWS", 97)
+    scorer, groups = load(family, **flags)
+
+    def state():
+        weights = {name: (id(w), w.data_ptr(), w.dtype, w.grad) for name, w in scorer.named_parameters()}
+        hooks = [(m.training, getattr(m, "gradient_checkpointing", None)) for m in scorer.modules()]
+        with torch.no_grad(), adapter_disabled(scorer.model):
+            logps = scores(scorer, "shared", groups).tolist()
+        return weights, hooks, logps, torch.get_rng_state().tolist()
+
+    before = state()
+    assert set(choose_fast_paths(scorer, groups).values()) == {"", None}
+    assert state() == before

@@ -1,0 +1,71 @@
+"""The head's kernel against its plain twin. test_head_kernel.py runs these, on a GPU or interpreted."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+
+import models.head_kernel
+from models.fast_paths import choose_fast_paths
+from models.hardware import Card
+from models.head import STATISTICS, _read_logits, _read_with_kernel
+from tests import tiny
+from tests.helpers import load_scorer, pairs, write_rows
+from tests.test_models.test_forwards import TOLERANCE, scores_and_gradients
+
+
+def check_rows(device, dtype, vocabulary):
+    draws = torch.Generator().manual_seed(vocabulary)
+    logits = 4 * torch.randn(7, vocabulary, generator=draws)
+    targets = torch.tensor([0, vocabulary - 1, 2, 4, 2, 3, 3])
+    logits[1] += torch.linspace(-3000, 0, vocabulary)  # the top rises in each block
+    logits[2:4, 2] = logits[2:4, 4] = 50  # a tie
+    logits[4, 3:-1] = -torch.inf
+    logits[5] = -10
+    logits[5, 3] = 7.75  # the other tokens are each too unlikely for fp16
+    logits, targets = logits.to(device, dtype), targets.to(device)
+    expected, gradient = _read_logits(logits, targets, list(STATISTICS), True)
+    for with_gradient in (False, True):
+        found, left = _read_with_kernel(own := logits.clone(), targets, list(STATISTICS), with_gradient)
+        assert_close(found, expected, atol=2e-5, rtol=2e-5)
+        if with_gradient:
+            assert left.data_ptr() == own.data_ptr()
+            assert_close(left, gradient, atol=1e-4, rtol=max(1e-5, torch.finfo(dtype).eps))
+            assert left[5, 0] < 0
+        else:
+            assert torch.equal(own, logits)
+    assert expected["is_top_token"][2:4].tolist() == [1, 0]
+
+    logits[6, -1] = torch.nan
+    assert _read_with_kernel(logits, targets, [], False)[0]["logps"].isnan().tolist() == [False] * 6 + [True]
+
+
+def check_model(device):
+    """Gemma 2 caps its logits after the product."""
+    with tempfile.TemporaryDirectory() as name:
+        tiny.save("gemma2", folder := Path(name))
+        scorer, groups = load_scorer(folder, write_rows(folder / "rows.jsonl", pairs(1)), device)
+    scorer.card = scorer.card or Card((8, 6))
+    expected = scores_and_gradients(scorer, "shared", groups)
+    assert choose_fast_paths(scorer, groups)["head kernel"] == ""
+    assert scorer.head_kernel
+    assert_close(scores_and_gradients(scorer, "shared", groups), expected, **TOLERANCE)
+
+    real = models.head_kernel.read_logits
+    models.head_kernel.read_logits = lambda logits, targets, scale: real(
+        logits, targets, scale and 1.02 * scale
+    )
+    try:
+        assert "the gradient of its input" in choose_fast_paths(scorer, groups)["head kernel"]
+    finally:
+        models.head_kernel.read_logits = real
+    assert not scorer.head_kernel
+
+
+if __name__ == "__main__":
+    for dtype in (torch.float32, torch.float16):  # the interpreter rounds bf16 otherwise than a GPU
+        for vocabulary in (6, 4096, 9001):
+            check_rows("cpu", dtype, vocabulary)
+    check_model("cpu")
+    print("all agree")
