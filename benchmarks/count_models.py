@@ -1,0 +1,91 @@
+"""Scorers of real sizes whose weights have shapes and no values."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from bitsandbytes.functional import QuantState
+from torch import Tensor
+
+from data_utils.groups import EncodedAnswer, EncodedGroup, GroupSize, Origin
+from lora_utils import target_layers
+from models.footprint import Footprint, footprint_of, in_training
+from models.hardware import Card
+from models.loading import skeleton_of
+from models.recomputation import recompute_first, recompute_tower
+from models.scorer import Scorer
+from models.settings import TOWER, TuningSettings
+from models.tuning import make_trainable
+
+Blank = Callable[..., Tensor]  # as torch.empty(*shape, dtype=dtype)
+BYTES_A_TRAINED_WEIGHT = 16  # itself, its gradient and AdamW's two moments
+
+
+def group_of(prefix: int, answers: list[int], media: Any = None, placeholders: Any = ()) -> EncodedGroup:
+    """A group of these lengths. `placeholders` are the ids that its media replaces."""
+    ids = [*placeholders, *[1] * (prefix - len(placeholders))]
+    encoded = [EncodedAnswer([1] * length, [0] * length, rank) for rank, length in enumerate(answers)]
+    return EncodedGroup(Origin("", 0), ids, encoded, media=media or {}, media_key="key" if media else "")
+
+
+def size_of(group: EncodedGroup, media: int = 0) -> GroupSize:
+    lengths = [len(answer.ids) for answer in group.answers]
+    return GroupSize(len(group.prefix), media, len(lengths), sum(lengths), max(lengths), sum(lengths))
+
+
+def estimate(config: Any, card: Card | None = None, **flags: Any) -> Footprint:
+    """The planner's footprint of `blank_scorer`."""
+    settings = TuningSettings(model_name_or_path="m", **flags)
+    with torch.device("meta"):
+        skeleton = make_trainable(skeleton_of(config), settings)
+    frozen = footprint_of(config, settings, torch.bfloat16, card)
+    return in_training(frozen, skeleton, BYTES_A_TRAINED_WEIGHT, recomputes_tower=True)
+
+
+def blank_scorer(config: Any, blank: Blank, card: Card | None, recomputed: int = 0, **flags: Any) -> Scorer:
+    """In bf16. Every weight and buffer is made by `blank`."""
+    settings = TuningSettings(model_name_or_path="m", **flags)
+    model, in_4_bits = skeleton_of(copy.deepcopy(config)).requires_grad_(False), settings.bits == 4
+    for weight in model.parameters():
+        weight.data = weight.data.to(torch.bfloat16 if settings.lora_enable else torch.float32)
+    with torch.device("meta"):
+        for name, layer in target_layers(model).items() if in_4_bits else ():
+            sizes = layer.in_features, layer.out_features, layer.bias is not None
+            quantised = bnb.nn.Linear4bit(*sizes, torch.bfloat16, quant_type="nf4")
+            model.get_decoder().set_submodule(name, quantised)
+        model.is_loaded_in_4bit = in_4_bits
+        adapted = make_trainable(model, settings)
+    twins: dict[Tensor, Tensor] = {}  # tied weights stay tied
+    for module in adapted.modules():
+        module.support_avx512bf16_for_cpu = False
+        for tensors in (module._parameters, module._buffers):
+            for name, old in tensors.items():
+                if isinstance(old, bnb.nn.Params4bit):
+                    tensors[name] = _blank_4_bits(old.shape, blank)
+                elif old is not None:
+                    if old not in twins:
+                        is_cast = name == "bias" and in_4_bits and not old.requires_grad
+                        new = blank(*old.shape, dtype=torch.bfloat16 if is_cast else old.dtype)
+                        # The compiler fixes the shape of a parameter, and not that of a tensor.
+                        is_weight = tensors is module._parameters
+                        twins[old] = torch.nn.Parameter(new, old.requires_grad) if is_weight else new
+                    tensors[name] = twins[old]
+    recompute_first(model, recomputed)
+    recompute_tower(model, TOWER in settings.tuned_parts)
+    return Scorer(adapted, torch.bfloat16, card)
+
+
+def _blank_4_bits(shape: torch.Size, blank: Blank) -> Tensor:
+    count, code = shape.numel(), blank(256, dtype=torch.float32)
+    outer = QuantState(
+        blank(-(-count // 2**14), dtype=torch.float32), code=code, blocksize=256, dtype=torch.float32
+    )
+    weight: Any = blank(count // 2, 1, dtype=torch.uint8)
+    weight.quant_state = QuantState(
+        *(blank(count // 64, dtype=torch.uint8), shape, code, 64, "nf4", torch.bfloat16),
+        offset=blank((), dtype=torch.float32),
+        state2=outer,
+    )
+    return weight
