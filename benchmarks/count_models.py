@@ -19,7 +19,7 @@ from models.scorer import Scorer
 from models.settings import TOWER, TuningSettings
 from models.tuning import make_trainable
 
-Blank = Callable[..., Tensor]  # as torch.empty(*shape, dtype=dtype)
+Blank = Callable[..., Tensor]  # as torch.empty(shape, dtype=dtype)
 BYTES_A_TRAINED_WEIGHT = 16  # itself, its gradient and AdamW's two moments
 
 
@@ -67,7 +67,7 @@ def blank_scorer(config: Any, blank: Blank, card: Card | None, recomputed: int =
                 elif old is not None:
                     if old not in twins:
                         is_cast = name == "bias" and in_4_bits and not old.requires_grad
-                        new = blank(*old.shape, dtype=torch.bfloat16 if is_cast else old.dtype)
+                        new = blank(old.shape, dtype=torch.bfloat16 if is_cast else old.dtype)
                         # The compiler fixes the shape of a parameter, and not that of a tensor.
                         is_weight = tensors is module._parameters
                         twins[old] = torch.nn.Parameter(new, old.requires_grad) if is_weight else new
@@ -82,7 +82,7 @@ def _blank_4_bits(shape: torch.Size, blank: Blank) -> Tensor:
     outer = QuantState(
         blank(-(-count // 2**14), dtype=torch.float32), code=code, blocksize=256, dtype=torch.float32
     )
-    weight: Any = blank(count // 2, 1, dtype=torch.uint8)
+    weight: Any = blank((count // 2, 1), dtype=torch.uint8)
     weight.quant_state = QuantState(
         *(blank(count // 64, dtype=torch.uint8), shape, code, 64, "nf4", torch.bfloat16),
         offset=blank((), dtype=torch.float32),
