@@ -86,6 +86,8 @@ def count(config: Any, groups: list[EncodedGroup], column: str) -> Count:
     fixed = footprint.weights + footprint.trained
     peak = fixed + footprint.activations(Load.of(list(map(size_of, groups)), padded=False), recomputed=0)
     room = fixed + PLANNED_SHARE["cuda"] * (FREE - fixed)
+    if peak > room:
+        raise ValueError(f"The planner would not run this micro-batch whole: it needs {peak / GIB:.1f} GiB.")
 
     scorer, meter = blank_scorer(config, torch.empty, CARD, **FLAGS), Meter()
     scorer.use("shared")
