@@ -111,7 +111,5 @@ def _with_cuda_tensors(
 
 
 def _on_gpu(tensor: FakeTensor) -> FakeTensor:
-    if tensor.dtype == torch.uint8 and tensor.dim() == 1:
-        return tensor  # a box, which is on the CPU in a real run too
     with tensor.fake_mode:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=GPU)

@@ -30,6 +30,7 @@ INDUCTOR = {
     "deterministic": True,  # or timing picks among kernels that round differently, anew in each process
     "shape_padding": False,  # likewise
     "comprehensive_padding": False,  # padded strides would make the graph depend on the length
+    "triton.mix_order_reduction": False,  # likewise, on a GPU, where a norm's weight trains
 }
 
 
@@ -84,7 +85,9 @@ class CompiledLayers:
         if options.get("use_cache") or (packing and packing.decoding):
             return type(layer).forward(layer, *arguments, **options)
         states, *others = arguments or [options.pop("hidden_states")]
-        run = partial(self._run, layer, **options | ({"packing": opaque.boxed(packing)} if packing else {}))
+        if packing:
+            options["packing"] = opaque.boxed(packing, states.device)
+        run = partial(self._run, layer, **options)
         states = states.contiguous()
         if not self.learns[layer]:
             with torch.no_grad():
@@ -107,7 +110,8 @@ class CompiledLayers:
             if not self.is_proven:
                 raise
             # A case that the probe did not meet, such as an image of one tile. Earlier graphs stay in use.
-            log.warning(f"{type(layer).__name__} runs some inputs uncompiled: {first_line(error)}")
+            cause = first_line(getattr(error, "inner_exception", error))
+            log.warning(f"{type(layer).__name__} runs some inputs uncompiled: {cause}")
             self.compiled[forward] = torch._dynamo.run(forward)
             return self.compiled[forward](layer, *arguments, **options)
 

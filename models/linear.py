@@ -126,7 +126,7 @@ def _dtype_of(layer: Any) -> torch.dtype:
 
 def _take_over(layer: Any, adapter: str | None = None) -> None:
     # Weakly, since the garbage collector cannot see a cycle through a tensor's storage.
-    layer.box, layer.output_is_unused = boxed(weakref.ref(layer)), False
+    layer.box, layer.output_is_unused = boxed(weakref.ref(layer), layer.weight.device), False
     layer.forward = partial(_forward, layer, adapter)
 
 
@@ -160,6 +160,7 @@ class _Linear(torch.autograd.Function):
         if saved := context.saved_tensors:
             x, middle, down, up = saved
             d_middle, d_down, d_up = _update_backward(dy, x, middle, down, up, context.scale)
+            del saved, x  # a recomputed input is freed here, before the weight is dequantised
         if context.needs_input_grad[0]:
             dx = _linear_backward(dy, d_middle, down, context.box, context.inputs)
         return dx, d_down, d_up, None, None, None

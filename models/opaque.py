@@ -18,9 +18,10 @@ LIBRARY = torch.library.Library("lora_dpo", "DEF")
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor, float | None, int | None, float | None], Tensor]
 
 
-def boxed(content: Any, box: Tensor | None = None) -> Tensor:
+def boxed(content: Any, where: Tensor | torch.device) -> Tensor:
     """On the tensor's storage, which all its views share, and which lives as long as autograd saves one."""
-    box = torch.empty(1, dtype=torch.uint8, device="cpu") if box is None else box
+    # Given one CPU tensor, Inductor takes an operator's results as unaligned, and reads 2 bytes at a time.
+    box = where if isinstance(where, Tensor) else torch.empty(1, dtype=torch.uint8, device=where)
     vars(box.untyped_storage())["content"] = content
     return box
 
@@ -87,7 +88,7 @@ def opaque_attention(attention: Attention) -> Attention:
     """The same function as one operator, and its backward as another."""
 
     def shapes(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        return value.new_empty(*query.shape[:-1], value.shape[-1]), torch.empty(1, dtype=torch.uint8)
+        return value.new_empty(*query.shape[:-1], value.shape[-1]), value.new_empty(1, dtype=torch.uint8)
 
     @opaque(shapes, attention.__name__.lstrip("_"))
     def record(
@@ -104,7 +105,7 @@ def opaque_attention(attention: Attention) -> Attention:
             return attention(q, k, v, layout, scale, window, cap)
 
         recording = _Recording.of(attend, query, key, value)
-        return recording.output.detach(), boxed(recording)
+        return recording.output.detach(), boxed(recording, value.device)
 
     class Recorded(torch.autograd.Function):
         @staticmethod

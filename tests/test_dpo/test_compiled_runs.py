@@ -27,7 +27,7 @@ from tests.helpers import (
     start_run,
     train,
 )
-from tests.test_models.test_compiling import trace_only  # noqa: F401
+from tests.test_models.test_compiling import compiler, trace_only  # noqa: F401
 from tests.test_models.test_probe import hide_one_key
 
 JOB = {"bits": 4, "bf16": True, "max_steps": 3, "dataloader_num_workers": 0}
@@ -35,9 +35,7 @@ LN_2 = pytest.approx(math.log(2), abs=1e-7)
 
 
 @pytest.fixture(autouse=True)
-def compiler_cache(monkeypatch):
-    """So that a run takes its default, and so that the variable is put back afterwards."""
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")
+def default_cache(compiler, monkeypatch):  # noqa: F811
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
 
 

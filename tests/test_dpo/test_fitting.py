@@ -9,6 +9,7 @@ import yaml
 
 import dpo.memory.fitting
 import models.memory
+from benchmarks.count_models import estimate
 from benchmarks.random_models import llama_8b
 from data_utils.groups import tokens_in
 from dpo.memory.choosing import Choice, Demand, fastest_within, options
@@ -18,7 +19,6 @@ from models.footprint import Load
 from models.memory import GIB, claim_memory, prefer_expandable_segments
 from models.recomputation import recomputable_layers
 from models.scorer import Scorer
-from tests.counting import estimate
 from tests.helpers import DEVICES, adapter_weights, pairs, read_lines, start_run, train, write_rows
 
 

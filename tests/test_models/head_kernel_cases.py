@@ -4,12 +4,13 @@ import tempfile
 from pathlib import Path
 
 import torch
+from torch.nn.functional import one_hot
 from torch.testing import assert_close
 
 import models.head_kernel
 from models.fast_paths import choose_fast_paths
 from models.hardware import Card
-from models.head import STATISTICS, _read_logits, _read_with_kernel
+from models.head import SLOPE_SCALE, STATISTICS, _read_with_kernel
 from tests import tiny
 from tests.helpers import load_scorer, pairs, write_rows
 from tests.test_models.test_forwards import TOLERANCE, scores_and_gradients
@@ -25,7 +26,11 @@ def check_rows(device, dtype, vocabulary):
     logits[5] = -10
     logits[5, 3] = 7.75  # the other tokens are each too unlikely for fp16
     logits, targets = logits.to(device, dtype), targets.to(device)
-    expected, gradient = _read_logits(logits, targets, list(STATISTICS), True)
+    # In fp64, since the twin's running sum loses some of row 5's tiny terms. `check_model` takes the twin.
+    logps = logits.double().log_softmax(-1)
+    expected = {name: take(logits, logps, logps.exp(), targets).float() for name, take in STATISTICS.items()}
+    expected["logps"] = logps.gather(1, targets.unsqueeze(1)).squeeze(1).float()
+    gradient = (SLOPE_SCALE * (one_hot(targets, vocabulary) - logps.exp())).to(dtype)
     for with_gradient in (False, True):
         found, left = _read_with_kernel(own := logits.clone(), targets, list(STATISTICS), with_gradient)
         assert_close(found, expected, atol=2e-5, rtol=2e-5)

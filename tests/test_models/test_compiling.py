@@ -1,5 +1,6 @@
 """Compiled layers against plain ones, family by family."""
 
+import logging
 import weakref
 
 import pytest
@@ -23,16 +24,18 @@ from tests.test_models.varlen_on_cpu import take_varlen
 @pytest.fixture
 def trace_only(monkeypatch, request):
     """The same graphs, run by torch's own operators, which spares Inductor's minute for each."""
-    compile_ = torch.compile
+    compile_, backend = torch.compile, getattr(request, "param", "eager")
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(
-            torch, "compile", lambda f, dynamic, options: compile_(f, dynamic=dynamic, backend="eager")
+            torch, "compile", lambda f, dynamic, options: compile_(f, dynamic=dynamic, backend=backend)
         )
 
 
 @pytest.fixture(autouse=True)
 def compiler(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
+    # torch writes a costly trace once this has a handler, and pytest gives it one.
+    monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))
     prepare_compiler(None)
 
 
@@ -96,6 +99,7 @@ def test_the_router_loss_passes_through_compiled_layers(load):  # noqa: F811
 
 
 @pytest.mark.usefixtures("trace_only")
+@pytest.mark.parametrize("trace_only", ["aot_eager"], indirect=True)
 def test_varlen_runs_inside_the_opaque_operator_and_sampling_beside_it(llama, tmp_path, monkeypatch):
     scorer, groups = load_scorer(llama, write_rows(tmp_path / "rows.jsonl", ranked_rows(tmp_path, 2, False)))
     expected = scores_and_gradients(scorer, "shared", groups)
@@ -123,7 +127,7 @@ def test_varlen_runs_inside_the_opaque_operator_and_sampling_beside_it(llama, tm
 def test_attention_is_computed_again_if_the_compiler_did_not_keep_its_inputs():
     packing = Packing([Span(5), Span(3, 5)], torch.float32, None)
     parts, gradients = torch.randn(3, 1, 2, 8, 16, generator=torch.Generator().manual_seed(0)), []
-    for layout in (packing, boxed(packing)):
+    for layout in (packing, boxed(packing, torch.device("cpu"))):
         inputs = parts.clone().requires_grad_()
         with torch.autograd.graph.saved_tensors_hooks(lambda x: x if x.dim() < 4 else x.clone(), lambda x: x):
             output, _ = shared_attention(None, *inputs, None, packing=layout)

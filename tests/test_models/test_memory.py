@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
+from benchmarks.count_models import estimate, group_of, size_of
 from benchmarks.random_models import MODELS
 from benchmarks.workloads import CARDS, write_rows
 from dpo.settings.flags import parse_settings
@@ -16,10 +17,12 @@ from models.concatenated import ALL_SHORTCUTS, PLAIN
 from models.footprint import Load, tower_bytes
 from models.hardware import Card
 from models.head import CHUNK_TOKENS, score_tokens
-from tests.counting import AMPERE, GIB, Counter, count_step, estimate, group_of, size_of
+from tests.counting import AMPERE, GIB, Counter, count_step
 from tests.helpers import train
 
 TURING = Card((7, 5), has_varlen=False)
+# They count against a cap: one for the forward's thread and one for backward's, largest on an H100.
+CUBLAS_WORKSPACES = 2 * 32 * 2**20
 
 
 @functools.cache
@@ -65,7 +68,7 @@ def test_real_sizes_fit_consumer_cards_as_estimated(name, cap, tmp_path, capsys)
     config, (group, media) = config_of(name), real_size_group(name)
     layers = config.get_text_config().num_hidden_layers
     count = count_step(config, [group], layers)
-    assert 4 * GIB < count.fixed < count.peak <= cap * GIB
+    assert 4 * GIB < count.fixed < count.peak <= cap * GIB - CUBLAS_WORKSPACES
     assert_estimate_is_close(count, config, [group], layers, media)
 
     # The figure that a user sees, for the benchmark's rows, from a folder that has no weights.
@@ -221,7 +224,9 @@ def test_memory_and_work_grow_no_faster_than_the_tokens(card, prefix, answers):
     assert 1 < after.written / before.written <= max(growth, answers / 2)
 
 
-def test_recomputation_leaves_out_each_blocks_last_layer():
+def test_recomputation_leaves_out_each_blocks_last_layer(monkeypatch):
+    """On the plain path. test_linear.py has the fused one."""
+    monkeypatch.setattr("tests.counting.fuse", lambda *_: None)
     config, groups = config_of("small"), [group_of(100, [50, 50])]
     extra = count_step(config, groups, 4).multiply_adds - count_step(config, groups, 0).multiply_adds
     attention, mlp = 2 * 896 * (896 + 128), 3 * 896 * 4864
