@@ -1,28 +1,65 @@
+"""Heavy imports are inside the functions, since xdist's workers start only after its controller read this."""
+
 import functools
+import gc
 import logging
+import os
+from pathlib import Path
 
 import pytest
-import torch
-from accelerate.state import AcceleratorState
-
-import dpo.preparing.backbone
-from dpo.cli import main
-from tests import tiny
-from tests.helpers import HELD, pairs, snapshot, write_rows
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail, and do not skip, without a CUDA card")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects, and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Real models take longest, and one that began last would leave the other cores idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("hub"))
+
+
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         (pytest.fail if item.config.getoption("--require-cuda") else pytest.skip)("needs a CUDA card")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def thrifty():
+    import jinja2
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        # PEFT compiles the template of its model card at every save.
+        patch.setattr(jinja2.Environment, "compile", functools.lru_cache(jinja2.Environment.compile))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Many commands collect garbage, which takes most of a second if it must search all that was imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def isolated(request, monkeypatch, tmp_path_factory):
     """Nothing reaches a wandb server, and only tests marked `cuda` train on a card."""
+    from accelerate.state import AcceleratorState
+
+    from tests.helpers import HELD
+
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -41,6 +78,7 @@ def isolated(request, monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model("llava")` is the folder of a tiny model of that family."""
+    from tests import tiny
 
     @functools.cache
     def folder_of(family):
@@ -59,12 +97,18 @@ def llama(tiny_model):
 @pytest.fixture
 def data(tmp_path):
     """An odd number of text pairs."""
+    from tests.helpers import pairs, write_rows
+
     return write_rows(tmp_path / "pairs.jsonl", pairs(11))
 
 
 @pytest.fixture
 def refusal(monkeypatch, capsys, tmp_path):
     """Runs a command that must be refused, and returns its message."""
+    import dpo.preparing.backbone
+    from dpo.cli import main
+    from tests.helpers import snapshot
+
     monkeypatch.setattr(dpo.preparing.backbone, "load_model", lambda *_: pytest.fail("weights were loaded"))
     monkeypatch.chdir(tmp_path)
 
