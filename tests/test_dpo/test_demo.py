@@ -4,6 +4,7 @@ import re
 import pytest
 from PIL import Image, ImageStat
 
+import dpo.commands.demo
 from dpo.cli import main
 from dpo.commands.demo import write_parts
 from dpo.reporting.record import read_record
@@ -20,28 +21,47 @@ def test_only_the_picture_tells_which_answer_is_right(tmp_path):
         assert row["chosen"] == f"The {'red' if red > blue else 'blue'} bin."
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
-def test_the_demo_learns_from_chance(tmp_path, monkeypatch, capsys, seed):
-    monkeypatch.chdir(tmp_path)
+def run_demo(folder, capsys, seed):
+    """Checks what holds at any length. Returns the accuracy before and after, the answers and the record."""
     command = ["demo", *(["--seed", str(seed)] if seed else [])]
     assert main(command) == 0
     report, progress = capsys.readouterr()
     assert "in 4 bits" in progress
     assert "with the shared forward" in progress
-    before, after = map(int, re.search(r"accuracy: (\d+)% before, (\d+)% after", report).groups())
-    assert 30 <= before <= 70
-    assert after >= 85
-    assert re.findall(r"after: '(.*)'", report) == ["The red bin.", "The blue bin."] * 2
-    run = tmp_path / "lora-dpo-demo" / f"seed-{seed}" / "run"
+    run = folder / "lora-dpo-demo" / f"seed-{seed}" / "run"
     assert (run / "adapter_model.safetensors").exists()
     assert f"The adapter is in {run}" in report
     record = read_record(run)
     assert record.warnings == []
     assert "No warnings." in (run / "report.html").read_text()
-    assert [len(row.prompt.pictures) for row in record.findings.worst] == [1] * 6
     assert "lora-dpo train --model_name_or_path" in report
 
     assert main(command) == 0
     assert "completed" in capsys.readouterr().out
     print(report)
+    before, after = map(int, re.search(r"accuracy: (\d+)% before, (\d+)% after", report).groups())
+    return before, after, re.findall(r"after: '(.*)'", report), record
+
+
+@pytest.mark.hub
+def test_a_short_demo_learns_from_one_part_of_each_colour(tmp_path, monkeypatch, capsys):
+    """Most of the demo's time goes to the vision tower, so this has four pictures in place of 64."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("TRAINING_PARTS", "HELD_OUT_PARTS", "PARTS_SHOWN"):
+        monkeypatch.setattr(dpo.commands.demo, name, 2)
+    monkeypatch.setitem(dpo.commands.demo.RECIPE, "max_steps", 4)
+    before, after, answers, record = run_demo(tmp_path, capsys, seed=0)
+    assert (before, after, answers) == (50, 100, ["The red bin.", "The blue bin."])
+    assert [len(row.prompt.pictures) for row in record.findings.worst] == [1] * 2
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_demo_learns_from_chance(tmp_path, monkeypatch, capsys, seed):
+    monkeypatch.chdir(tmp_path)
+    before, after, answers, record = run_demo(tmp_path, capsys, seed)
+    assert 30 <= before <= 70
+    assert after >= 85
+    assert answers == ["The red bin.", "The blue bin."] * 2
+    assert [len(row.prompt.pictures) for row in record.findings.worst] == [1] * 6
