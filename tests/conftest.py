@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,12 @@ def isolated(request, monkeypatch, tmp_path_factory):
     AcceleratorState._reset_state(reset_partial_state=True)
     log = logging.getLogger("lora_dpo")  # which the command line takes over
     log.handlers, log.propagate = [], True
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """Commands in this process encode their own rows. On a tiny model, the fork costs a tenth of a run."""
+    monkeypatch.setattr("data_utils.prefetch.Workers", lambda *_: nullcontext())
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,18 @@
-"""`finetune_lora_dpo.py`, but it also records each step's gradient, and the ranks that it really got."""
+"""`run_jobs.py`, but it records each step's gradient, and the ranks that it really got."""
 
 import sys
+from collections import defaultdict
+from pathlib import Path
 
 import torch
 
-from dpo.cli import main
 from dpo.learner import Learner
 
-update, steps = Learner.update, []
+update, steps_of = Learner.update, defaultdict(list)
 
 
 def recording_update(learner, learning_rate):
+    steps = steps_of[learner.settings.output_dir]
     steps.append({name: w.grad.clone() for name, w in learner.scorer.named_parameters() if w.requires_grad})
     accelerator = learner.accelerator
     record = {
@@ -23,5 +25,7 @@ def recording_update(learner, learning_rate):
 
 
 if __name__ == "__main__":
+    from run_jobs import run_jobs  # beside this script
+
     Learner.update = recording_update
-    sys.exit(main(["train", *sys.argv[1:]]))
+    run_jobs(Path(sys.argv[1]))

@@ -26,8 +26,8 @@ def recording_update(learner, learning_rate):
     return update(learner, learning_rate)
 
 
-if __name__ == "__main__":
-    Learner.update, environment, jobs = recording_update, dict(os.environ), Path(sys.argv[1])
+def run_jobs(jobs):
+    environment = dict(os.environ)
     PartialState.destroy_process_group = lambda _: None
     for flags in json.loads(jobs.read_text()):
         os.environ.update(environment)
@@ -35,3 +35,8 @@ if __name__ == "__main__":
             sys.exit(status)
     jobs.with_suffix(f".rank{dist.get_rank()}").write_text(json.dumps(seen))
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    Learner.update = recording_update
+    run_jobs(Path(sys.argv[1]))

@@ -1,5 +1,6 @@
 """A step's result does not depend on how it is cut into micro-batches and ranks."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from tests.helpers import (
 )
 from tests.test_dpo import record_gradients
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 JOBS = {
     "text": ("llama", {}),
     "pictures": ("llava", {"loss_type": "multilevel", "bits": 4, "reference_cache": True}),
@@ -33,15 +36,14 @@ JOBS = {
 }
 
 
-@pytest.fixture(params=JOBS)
-def job(request, tiny_model, tmp_path):
+def job_in(folder, name, tiny_model):
     """Nine rows: a step of eight, then one that leaves the second rank nothing but filler."""
-    family, flags = JOBS[request.param]
-    rows = pairs(9) if family == "llama" else pairs(6) + ranked_rows(tmp_path, 4, pictures=True)
+    family, flags = JOBS[name]
+    rows = pairs(9) if family == "llama" else pairs(6) + ranked_rows(folder, 4, pictures=True)
     return {
         "model": tiny_model(family),
-        "data": write_rows(tmp_path / "rows.jsonl", rows),
-        "eval_data_path": write_rows(tmp_path / "held_out.jsonl", rows[-5:]),
+        "data": write_rows(folder / "rows.jsonl", rows),
+        "eval_data_path": write_rows(folder / "held_out.jsonl", rows[-5:]),
         "rpo_alpha": 0.5,
         "reference_cache": False,
         "num_train_epochs": 2,
@@ -58,23 +60,42 @@ def results(folder, rank=0):
     return record, {"gradients": record["steps"], "metrics": metrics, "weights": adapter_weights(folder)}
 
 
-def test_8x1_2x4_and_two_ranks_agree(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(Learner, "update", record_gradients.recording_update)
-    for name, batch_size, accumulation, budget in (("8x1", 8, 1, 9999), ("2x4", 2, 4, 100)):
-        monkeypatch.setattr(record_gradients, "steps", [])
-        split = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
-        assert train(**job, **split, token_budget=budget, output_dir=tmp_path / name) == 0
-    flags = train_flags(
-        **job,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        token_budget=150,
-        precompute_ref_log_probs=job["reference_cache"],  # in which the ranks must keep in step
-        output_dir=tmp_path / "ddp",
-    )
-    launch("multi_gpu.yaml", *flags, script=Path(record_gradients.__file__))
+@pytest.fixture(scope="module")
+def folders():
+    return {}
 
-    _, expected = results(tmp_path / "8x1")
+
+@pytest.fixture
+def runs(folders, tiny_model, tmp_path, monkeypatch):
+    """Each job's folder. Ranks take longer to start than to train, so the first test runs all jobs."""
+    if folders:
+        return folders
+    monkeypatch.setattr(Learner, "update", record_gradients.recording_update)
+    commands = []
+    for name in JOBS:
+        (folder := tmp_path / name).mkdir()
+        job = job_in(folder, name, tiny_model)
+        for cut, batch_size, accumulation, budget in (("8x1", 8, 1, 9999), ("2x4", 2, 4, 100)):
+            split = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
+            assert train(**job, **split, token_budget=budget, output_dir=folder / cut) == 0
+        flags = train_flags(
+            **job,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            token_budget=150,
+            precompute_ref_log_probs=job["reference_cache"],  # in which the ranks must keep in step
+            output_dir=folder / "ddp",
+        )
+        commands.append(flags)
+    (tmp_path / "jobs.json").write_text(json.dumps(commands))
+    launch("multi_gpu.yaml", tmp_path / "jobs.json", script=Path(record_gradients.__file__))
+    folders.update({name: tmp_path / name for name in JOBS})
+    return folders
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_8x1_2x4_and_two_ranks_agree(runs, job):
+    _, expected = results(runs[job] / "8x1")
     assert len(expected["gradients"]) == 4
     last = {
         name: gradient
@@ -83,10 +104,10 @@ def test_8x1_2x4_and_two_ranks_agree(job, tmp_path, monkeypatch):
     }
     assert all(gradient.abs().max() > 1e-4 for gradient in last.values())
     of_vision = [g for step in expected["gradients"] for name, g in step.items() if "modules_to_save" in name]
-    assert any(gradient.abs().max() > 1e-4 for gradient in of_vision) == ("mm_tunable_parts" in job)
+    assert any(gradient.abs().max() > 1e-4 for gradient in of_vision) == ("mm_tunable_parts" in JOBS[job][1])
     assert "eval_loss" in expected["metrics"][-1]
-    assert_close(results(tmp_path / "2x4")[1], expected, atol=1e-5, rtol=1e-4)
+    assert_close(results(runs[job] / "2x4")[1], expected, atol=1e-5, rtol=1e-4)
     for rank in (0, 1):
-        record, found = results(tmp_path / "ddp", rank)
+        record, found = results(runs[job] / "ddp", rank)
         assert (record["ranks"], record["wrapper"]) == (2, "DistributedDataParallel")
         assert_close(found, expected, atol=1e-5, rtol=1e-4)
