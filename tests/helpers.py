@@ -41,6 +41,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 HELD = ExitStack()  # the workers and locks of `start_run`, until the test ends
+FINISHED = {}  # the folders of `finished_run`
 COSTS = ("step_seconds", "tokens_per_second", "peak_memory_gib", "time/")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -275,9 +276,20 @@ def adapter_weights(folder):
     return load_file(path)
 
 
+def finished_run(folder, model, data, **job):
+    """A run to compare with, and only to read. It is made in `folder`, unless a test has made it before."""
+    rows = data.read_text()
+    media_folder = data.parent if '"image' in rows or '"video' in rows else None
+    key = folder.name, model, rows, media_folder, repr(sorted((job | {"output_dir": None}).items()))
+    if key not in FINISHED:
+        assert train(model, data, **job | {"output_dir": folder}) == 0
+        FINISHED[key] = folder
+    return FINISHED[key]
+
+
 def assert_is_the_unbroken_run(folder, model, data, atol=0, **job):
-    unbroken = folder.with_name("unbroken")
-    assert train(model, data, **job | {"output_dir": unbroken}) == 0
+    # It takes up the test's stored reference scores, so an exact test must not get an inexact one's run.
+    unbroken = finished_run(folder.with_name(f"unbroken within {atol}"), model, data, **job)
     for read_from in (adapter_weights, learning_metrics):
         torch.testing.assert_close(read_from(folder), read_from(unbroken), atol=atol, rtol=10 * atol)
 

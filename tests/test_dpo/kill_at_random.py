@@ -3,6 +3,7 @@
 Each attempt is a fork of this process, which has the imports behind it.
 """
 
+import gc
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import time
 from pathlib import Path
 
 import bitsandbytes  # noqa: F401
+import peft  # noqa: F401
 
 import dpo.commands.train  # noqa: F401
 from dpo.cli import main
@@ -19,11 +21,11 @@ from dpo.cli import main
 KILLS = 20
 
 
-def wait_for(condition, child):
+def wait_for(condition, child, pause=0.0005):
     while not condition():
         if os.waitpid(child, os.WNOHANG)[0]:
             sys.exit("The run ended before its kill.")
-        time.sleep(0.0005)
+        time.sleep(pause)
 
 
 def start(flags):
@@ -40,7 +42,7 @@ def kill_once(number, flags, folder, draws):
     """A quarter of the kills fall in start-up, half in the steps, and a quarter in a save."""
     before, child = touched(folder / "run_config.yaml"), start(flags)
     if number % 4:
-        wait_for(lambda: touched(folder / "run_config.yaml") != before, child)
+        wait_for(lambda: touched(folder / "run_config.yaml") != before, child, pause=0.01)
     time.sleep(draws.uniform(0, 0.3))
     if number % 4 == 3:
         wait_for((folder / ".checkpoint.partial").exists, child)
@@ -55,6 +57,7 @@ def kill_once(number, flags, folder, draws):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each attempt's collector would copy all that it inherited
     flags, draws = sys.argv[1:], random.Random()
     folder = Path(flags[flags.index("--output_dir") + 1])
     kills = [kill_once(number, flags, folder, draws) for number in range(KILLS)]

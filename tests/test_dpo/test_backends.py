@@ -15,6 +15,7 @@ from tests.helpers import (
     ROOT,
     adapter_weights,
     assert_is_the_unbroken_run,
+    finished_run,
     free_port,
     launch,
     launch_line,
@@ -50,12 +51,19 @@ def run_on_two_ranks(config, commands, folder):
     return [json.loads((folder / f"jobs.rank{rank}").read_text()) for rank in (0, 1)], said
 
 
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """One place for all back ends, so that they share the runs on one rank."""
+    return tmp_path_factory.mktemp("inputs")
+
+
 @pytest.mark.parametrize("config", WRAPPERS)
-def test_two_ranks_train_save_resume_and_reload_as_one_does(tiny_model, tmp_path, config):
+@pytest.mark.usefixtures("no_workers")
+def test_two_ranks_train_save_resume_and_reload_as_one_does(tiny_model, inputs, tmp_path, config):
     """Nine rows make a step of eight, and one in which the second rank has only filler."""
-    text = write_rows(tmp_path / "text.jsonl", pairs(9))
-    mixed = write_rows(tmp_path / "mixed.jsonl", pairs(6) + ranked_rows(tmp_path, 3, pictures=True))
-    two = write_rows(tmp_path / "two.jsonl", ranked_rows(tmp_path, 2, pictures=True)[:2])
+    text = write_rows(inputs / "text.jsonl", pairs(9))
+    mixed = write_rows(inputs / "mixed.jsonl", pairs(6) + ranked_rows(inputs, 3, pictures=True))
+    two = write_rows(inputs / "two.jsonl", ranked_rows(inputs, 2, pictures=True)[:2])
     llama, llava, gpt2 = map(tiny_model, ("llama", "llava", "gpt2"))
     jobs = {
         "lora": (llama, text, {"loss_type": ["sigmoid", "aot", "kto"], "gradient_checkpointing": True}),
@@ -68,8 +76,8 @@ def test_two_ranks_train_save_resume_and_reload_as_one_does(tiny_model, tmp_path
         "full": (gpt2, text, {"lora_enable": False, "weight_decay": 0.1}),
         "a text rank": (llava, two, {"mm_lora_parts": "mm_vision_tower", "gradient_checkpointing": True}),
     }
-    (tmp_path / "mine.py").write_text("def spoilt(pairs): return -pairs.margin / (pairs.chosen.length != 9)")
-    jobs["one infinite row"] = (llama, text, {"loss_type": f"{tmp_path}/mine.py:spoilt"})
+    (inputs / "mine.py").write_text("def spoilt(pairs): return -pairs.margin / (pairs.chosen.length != 9)")
+    jobs["one infinite row"] = (llama, text, {"loss_type": f"{inputs}/mine.py:spoilt"})
     if WRAPPERS[config][2] == 1:
         jobs["4 bits"] = (llama, text, {"bits": 4, "generate_during_eval": 1})
 
@@ -99,7 +107,7 @@ def test_two_ranks_train_save_resume_and_reload_as_one_does(tiny_model, tmp_path
     assert (first["rewards/chosen"], last["eval_rewards/accuracies"]) == (0, 1)
     for name, (model, data, own) in jobs.items():
         one, resumed = tmp_path / f"{name} on one", tmp_path / f"{name} resumed on one"
-        assert train(**flags(name, 1, 6, one)) == 0
+        one = finished_run(one, **flags(name, 1, 6, one))
         assert (
             train(**flags(name, 1, 6, resumed), resume_from_checkpoint=tmp_path / name / "checkpoint-3") == 0
         )

@@ -21,6 +21,7 @@ from tests.helpers import (
     DEVICES,
     ROOT,
     adapter_weights,
+    finished_run,
     gradients,
     labelled,
     learning_metrics,
@@ -36,6 +37,8 @@ from tests.helpers import (
     write_rows,
 )
 from tests.test_dpo.test_losses import FOUR, scores_of
+
+pytestmark = pytest.mark.usefixtures("no_workers")
 
 WHOLE_SET = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
 RAISES_THE_BEST = ("sft", "raft", "cross_entropy")
@@ -274,11 +277,11 @@ BESIDE = {
 def test_an_option_changes_the_loss_that_uses_it(llama, lists, tmp_path, capsys, option):
     name, value = OPTIONS[option]
     job = {"loss_type": name, "max_steps": 3} | BESIDE.get(option, {})
-    assert train(llama, lists, **job, output_dir=tmp_path / "without") == 0
+    plain = finished_run(tmp_path / "without", llama, lists, **job)
     capsys.readouterr()
     assert train(llama, lists, **job | {option: value}) == 0
     assert "Warning" not in capsys.readouterr().err
-    without, with_it = (learning_metrics(tmp_path / run)[-1]["loss"] for run in ("without", "run"))
+    without, with_it = (learning_metrics(run)[-1]["loss"] for run in (plain, tmp_path / "run"))
     assert with_it != pytest.approx(without, rel=1e-4)
 
 

@@ -32,6 +32,8 @@ from tests.helpers import (
 )
 from tests.test_online.common import JOB, questions, rewards
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 HOSTILE = "</p><script>console.error(document.title = 'ran')</script><img src=x onerror=alert(1)>{{ 7*7 }}"
 
 

@@ -17,6 +17,8 @@ from data_utils.mismatching import partners
 from tests.helpers import gradients, labelled, pairs, randomise_adapter, start_run, write_rows
 from tests.test_online.common import JOB, questions, rewards
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 ROWS = [row | {"prompt": row["prompt"] + "\n"} for row in pairs(5)]  # so that no token spans the join
 TRL_LOSSES = """sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero
 apo_down discopop sft sigmoid_norm udpo"""

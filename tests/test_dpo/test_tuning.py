@@ -29,6 +29,8 @@ from tests.helpers import (
 from tests.test_dpo.test_references import ALL_PARTS, logged, mean_logps
 from tests.test_models.test_forwards import scores_and_gradients
 
+pytestmark = pytest.mark.usefixtures("no_workers")
+
 FAMILIES = list(tiny.VISION_FAMILIES | tiny.VIDEO_FAMILIES)
 NAMES = {
     TOWER: ("vision_tower", "vision_model", "visual"),
