@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PARALLEL = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-cuda benchmark gpu lint install
+.PHONY: demo test test-quick test-slow test-cuda benchmark gpu lint install
 
 demo: $(INSTALLED)
 	$(BIN)/lora-dpo demo
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" --numprocesses logical --maxprocesses 4 --dist worksteal
+	$(PARALLEL) -m "not slow"
+
+# The folders, files and tests in that list, which must stay within 3 minutes on 2 cores.
+test-quick: $(INSTALLED)
+	$(PARALLEL) -m "not slow and not hub" @tests/quick.txt
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
