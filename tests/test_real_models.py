@@ -104,19 +104,26 @@ def test_score_equals_stock_transformers_on_smolvlm(tmp_path):
     )
 
 
-def test_smollm2_learns_politeness_in_4_bits(tmp_path):
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "steps"),
+    [
+        pytest.param(slice(4), slice(4), 3, id="on its own rows"),
+        pytest.param(slice(96), slice(-64, None), 24, id="on held-out rows", marks=pytest.mark.slow),
+    ],
+)
+def test_smollm2_learns_politeness_in_4_bits(tmp_path, trained, evaluated, steps):
     path = public("rasbt-politeness/instruction-data-with-preference.json")
     rows = [row for row in json.loads(path.read_text()) if row["chosen"] != row["rejected"]]
     data, held_out = (
-        write_rows(tmp_path / "train.jsonl", rows[:96]),
-        write_rows(tmp_path / "held_out.jsonl", rows[-64:]),
+        write_rows(tmp_path / "train.jsonl", rows[trained]),
+        write_rows(tmp_path / "held_out.jsonl", rows[evaluated]),
     )
     recipe = {
         "bits": 4,
         "learning_rate": 2e-4,
         "lora_r": 16,
         "lora_alpha": 32,
-        "max_steps": 24,
+        "max_steps": steps,
     }
     batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
     assert train(SMOLLM, data, eval_data_path=held_out, forward="shared", **recipe, **batch) == 0
