@@ -21,7 +21,6 @@ from models.compiling import graphs_compiled
 from tests.helpers import (
     DEVICES,
     adapter_weights,
-    assert_is_the_unbroken_run,
     interrupt_at,
     read_lines,
     start_run,
@@ -204,7 +203,8 @@ def test_a_planted_fault_gives_one_line_and_a_right_run(
             replace(path, applies=lambda: False) if path.dropped in warning else path for path in table(*a)
         ],
     )
-    assert_is_the_unbroken_run(data.parent / "run", llama, data, **JOB)
+    assert train(llama, data, **JOB, output_dir=data.parent / "sound") == 0
+    assert_close(*(adapter_weights(data.parent / name) for name in ("run", "sound")), atol=0, rtol=0)
 
 
 @pytest.mark.usefixtures("trace_only")
