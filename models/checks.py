@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from data_utils.groups import EncodedGroup
-from models.attention import Packing, Sequences, Span, attend_packed
+from models.attention import Packing, Sequences, Span, attend_packed, takes_all_spans
 from models.compiling import graphs_compiled
 from models.head import STATISTICS, apply_head, score_tokens
 from models.loading import size_in
 from models.one_layer import cut_down
 from models.probe import (
     EXACT,
+    LONGEST_PROMPT,
     NOISE_MULTIPLE,
     ROUNDING,
     SCORES,
@@ -26,7 +27,7 @@ from models.probe import (
     repeated,
     token_scores,
 )
-from models.scorer import moved
+from models.scorer import Scorer, moved
 from models.shared import PackedRow
 
 Switch = Callable[[Probe, bool], None]
@@ -34,7 +35,7 @@ Switch = Callable[[Probe, bool], None]
 # Of a config's layer_types. Others may differ in long rows only, or too faintly for the probe to see.
 KNOWN_LAYERS = {"attention", "full_attention", "sliding_attention"}
 # The compiler tunes its kernels to the first length that it sees. So that is a fixed one, and a real size.
-FIRST_LENGTH = 1001
+FIRST_LENGTH = LONGEST_PROMPT
 
 
 def shared_forward(probe: Probe) -> str:
@@ -94,27 +95,33 @@ def against_twin(probe: Probe, switch: Switch, first: list[EncodedGroup] | None 
     return fault
 
 
+def varlen_head_sizes(scorer: Scorer) -> list[int]:
+    """Those of the model's that one fused call takes. Some families have another in each type of layer."""
+    config = scorer.stock_model.config.get_text_config()
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    sizes = {size_in(c, "head_dim", default=c.hidden_size // c.num_attention_heads) for c in layers}
+    return [size for size in sorted(sizes) if takes_all_spans(scorer.card, scorer.dtype, size)]
+
+
 def what_sees_what(probe: Probe) -> str:
     """Each key's value is a 1 in a column of its own, so the output is the attention weights themselves."""
     scorer, config = probe.scorer, probe.scorer.stock_model.config.get_text_config()
-    device, heads = scorer.stock_model.device, size_in(config, "num_attention_heads", default=1)
+    device, dtype = scorer.stock_model.device, scorer.dtype
+    heads = size_in(config, "num_attention_heads", default=1)
     key_heads = size_in(config, "num_key_value_heads", default=heads)
-    size = size_in(config, "head_dim", default=config.hidden_size // heads)
-    spans = [
-        Span(131),
-        Span(13, 131),
-        Span(7, 131),
-        Span(3),
-        Span(1, 3),
-        Span(70, 3),
-    ]  # across a kernel's tiles
+    size = varlen_head_sizes(probe.scorer)[0]
+    # The long ones cross the edges of a kernel's tiles.
+    spans = [Span(131), Span(13, 131), Span(7, 131), Span(3), Span(1, 3), Span(70, 3)]
     tokens, draws = sum(span.length for span in spans), torch.Generator().manual_seed(0)
-    query, key = (torch.randn(1, n, tokens, size, generator=draws).to(device) for n in (heads, key_heads))
-    values = torch.eye(tokens, tokens + -tokens % size, device=device).expand(1, key_heads, -1, -1)
+    query, key = (
+        torch.randn(1, n, tokens, size, generator=draws).to(device, dtype) for n in (heads, key_heads)
+    )
+    ones = torch.eye(tokens, tokens + -tokens % size, device=device, dtype=dtype)
+    values = [columns.repeat(1, key_heads, 1, 1) for columns in ones.split(size, -1)]
 
     def seen(packing: Packing, window: int | None) -> Tensor:
-        parts = ([x.to(scorer.dtype).contiguous() for x in (query, key, v)] for v in values.split(size, -1))
-        return torch.cat([attend_packed(*part, packing, 1 / size, window, None) for part in parts], -1) != 0
+        weights = [attend_packed(query, key, v, packing, 1 / size, window, None) for v in values]
+        return torch.cat(weights, -1) != 0
 
     fused = moved(Packing(spans, scorer.dtype, scorer.card, Sequences.of(spans)), device)
     for window in (None, 9):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from data_utils.errors import first_line
 from models import linear, opaque
@@ -25,7 +25,7 @@ from models.settings import TOWER
 
 log = logging.getLogger("lora_dpo")
 
-INDUCTOR = {
+INDUCTOR: dict[str, Any] = {
     "emulate_precision_casts": True,  # round where the plain layer rounds, which is how it will be served
     "deterministic": True,  # or timing picks among kernels that round differently, anew in each process
     "shape_padding": False,  # likewise
@@ -82,7 +82,8 @@ class CompiledLayers:
 
     def _forward(self, layer: Any, *arguments: Any, **options: Any) -> Any:
         packing = options.get("packing")
-        if options.get("use_cache") or (packing and packing.decoding):
+        has_cache = any(isinstance(value, Cache) for value in (*arguments, *options.values()))
+        if has_cache or (packing and packing.decoding):  # sampling, a token at a time
             return type(layer).forward(layer, *arguments, **options)
         states, *others = arguments or [options.pop("hidden_states")]
         if packing:

@@ -15,7 +15,6 @@ from data_utils.errors import UserError, first_line
 from data_utils.groups import EncodedGroup
 from lora_utils import has_plain_update
 from models import checks
-from models.attention import takes_all_spans
 from models.compiling import CompiledLayers
 from models.hardware import attention_kernel
 from models.linear import finding_unused_outputs, fuse
@@ -87,7 +86,9 @@ def _try(path: FastPath, probe: Probe) -> str:
         path.switch(probe, True)
         fault = path.check(probe)
     except torch.OutOfMemoryError:
-        raise
+        if path.name == SHARED:
+            raise  # its twin needs more
+        fault = "there is too little memory to check it"
     except NotImplementedError as error:
         fault = first_line(error)
     except Exception as error:  # a model, a compiler or a driver can fail in any way, and each means the same
@@ -100,9 +101,7 @@ def _try(path: FastPath, probe: Probe) -> str:
 
 def _table(probe: Probe, forward: str, compiled: bool) -> list[FastPath]:
     scorer, model = probe.scorer, probe.scorer.stock_model
-    text, has_media = model.config.get_text_config(), any(group.media for group in probe.samples)
-    heads = size_in(text, "num_attention_heads", default=1)
-    head_size = size_in(text, "head_dim", default=text.hidden_size // heads)
+    has_media = any(group.media for group in probe.samples)
 
     def is_fallback() -> bool:
         return forward != "concatenated" and scorer.forward_name == "concatenated"
@@ -132,7 +131,9 @@ def _table(probe: Probe, forward: str, compiled: bool) -> list[FastPath]:
         ),
         FastPath(
             "varlen attention",
-            lambda: scorer.forward_name == "shared" and takes_all_spans(scorer.card, scorer.dtype, head_size),
+            lambda: (
+                scorer.forward_name == "shared" and bool(scorer.card and checks.varlen_head_sizes(scorer))
+            ),
             _varlen,
             lambda _: checks.what_sees_what(probe) or checks.against_twin(probe, _varlen),
             "Attention runs span by span. One fused call does not work here",
@@ -153,7 +154,7 @@ def _table(probe: Probe, forward: str, compiled: bool) -> list[FastPath]:
         ),
         FastPath(
             "head kernel",
-            lambda: scorer.card is not None and scorer.shortcuts.chunked_head,
+            lambda: scorer.card is not None and scorer.shortcuts.chunked_head and not scorer.head_trains,
             lambda _, on: setattr(scorer, "head_kernel", on),
             checks.head_kernel,
             "The head reads its logits several times. Its Triton kernel does not work here",

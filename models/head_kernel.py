@@ -57,7 +57,7 @@ def logits_kernel(  # type: ignore[no-untyped-def]
     tl.store(result, own - top - log_total)
     tl.store(result + 1, plain / vocabulary)
     tl.store(result + 2, log_total - weighted / total)
-    tl.store(result + 3, (beaten == 0).to(tl.float32))
+    tl.store(result + 3, tl.where(beaten == 0, 1.0, 0.0))
     tl.store(result + 4, tl.log(squares) - 2 * log_total)
 
     if gradient_scale != 0:

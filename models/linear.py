@@ -45,7 +45,8 @@ def keep_dequantised(model: nn.Module, most_bytes: float) -> int:
 
     Returns the bytes taken.
     """
-    layers, taken = list(filter(is_quantised, model.modules())), 0
+    layers: list[Any] = list(filter(is_quantised, model.modules()))
+    taken = 0
     for layer in layers:
         layer.kept_weight = None
     for layer in (layer for layer in layers if hasattr(layer, "box")):

@@ -1,6 +1,6 @@
 """A model cut down, for a moment, to the first layer of each kind. That much of any model fits in fp32."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,7 +18,10 @@ HEAD_ROWS = 509
 
 def layers_by_kind(model: PreTrainedModel) -> list[list[Any]]:
     """Layers of a kind run the same code, on weights of the same shapes."""
-    own, kinds = decoder_layers(model), dict[Hashable, list[Any]]()
+    own, kinds = decoder_layers(model), dict[Any, list[Any]]()
+    if not own:  # a model's own code, from before transformers had a class for layers
+        lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+        own = list(next(lists, ()))
     types = dict(zip(own, getattr(model.config.get_text_config(), "layer_types", None) or (), strict=False))
     for layer in (*own, *tower_layers(model)):
         modules = tuple((name, type(module)) for name, module in layer.named_modules())
@@ -100,7 +103,7 @@ def _skip_all_but_the_first(kinds: list[list[Any]], undo: ExitStack) -> None:
 def _set_forward(layer: nn.Module, forward: Any) -> None:
     vars(layer).pop("forward", None)
     if forward:
-        layer.forward = forward  # type: ignore[method-assign]
+        layer.forward = forward
 
 
 class _SmallHead(nn.Module):

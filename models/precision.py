@@ -33,4 +33,4 @@ def _without_autocast(part: nn.Module) -> None:
         with torch.autocast(next(part.parameters()).device.type, enabled=False):
             return forward(*arguments, **options)
 
-    part.forward = plain  # type: ignore[method-assign]
+    part.forward = plain

@@ -22,6 +22,7 @@ from models.scorer import Batch, Scorer
 
 ANSWER_LENGTHS = (13, 7)  # odd, because round lengths hide differences between kernels
 EXTRA_PADDING = 11
+LONGEST_PROMPT = 1001  # of text. In fp32 a much longer one could need more memory than training does.
 NOISE_MULTIPLE = 4
 # In fp32: nats for any one token's score, and the share of a gradient's norm.
 EXACT = 1e-3
@@ -57,10 +58,13 @@ class Probe:
         """With short answers. A prompt of text is cut to leave positions for them and the padding."""
         text = self.scorer.stock_model.config.get_text_config()
         room = size_in(text, "max_position_embeddings", default=0) - max(ANSWER_LENGTHS) - EXTRA_PADDING
-        prefix = group.prefix[:room] if room > 0 and not group.media else group.prefix
+        most = min(room, LONGEST_PROMPT) if room > 0 else LONGEST_PROMPT
+        if not group.media:
+            fields = {name: values[:most] for name, values in group.token_fields.items()}
+            group = replace(group, prefix=group.prefix[:most], token_fields=fields)
         pairs = zip(cycle(group.answers), ANSWER_LENGTHS, strict=False)
         answers = [EncodedAnswer(repeated(answer.ids, n), [0] * n) for answer, n in pairs]
-        return replace(group, prefix=prefix, answers=answers)
+        return replace(group, answers=answers)
 
     def measure(
         self,

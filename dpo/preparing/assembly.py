@@ -28,7 +28,7 @@ log = logging.getLogger("lora_dpo")
 
 
 def load_models(
-    blueprint: Blueprint, coming: Iterable[MicroBatch], compiled: bool
+    blueprint: Blueprint, coming: Iterable[MicroBatch], compiled: bool = False
 ) -> tuple[Scorer, Reference]:
     """The policy and its reference. `coming` is read only to score a separate reference in advance."""
     settings, base, other, datasets = (
