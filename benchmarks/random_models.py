@@ -25,6 +25,12 @@ TINY_VISION = {"hidden": 32, "wide": 64, "layers": 2, "heads": 2, "edge": 56}
 SHARD_BYTES = 2**30
 
 
+def qwen_1_5b(tiny: bool = False) -> tuple[Any, Any]:
+    """Qwen2.5"""
+    text = _text(tiny, hidden=1536, wide=8960, layers=28, heads=12, key_heads=2, vocabulary=151936)
+    return hf.Qwen2Config(**text, tie_word_embeddings=True), _qwen_tokenizer()
+
+
 def llama_8b(tiny: bool = False) -> tuple[Any, Any]:
     text = _text(tiny, hidden=4096, wide=14336, layers=32, heads=32, key_heads=8, vocabulary=128256)
     return hf.LlamaConfig(**text), _tokenizer()
@@ -67,7 +73,7 @@ def onevision_7b(tiny: bool = False) -> tuple[Any, Any]:
     )
 
 
-MODELS = {"llama-8b": llama_8b, "llava-7b": llava_7b, "onevision-7b": onevision_7b}
+MODELS = {"qwen-1.5b": qwen_1_5b, "llama-8b": llama_8b, "llava-7b": llava_7b, "onevision-7b": onevision_7b}
 
 
 def save_quantised(config: Any, folder: Path, dtype: torch.dtype) -> None:
@@ -101,6 +107,10 @@ def save_quantised(config: Any, folder: Path, dtype: torch.dtype) -> None:
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=layers_outside_decoder(config),
     ).to_dict()
+    config.architectures, config.dtype = (
+        [type(skeleton).__name__],
+        dtype,
+    )  # Unsloth chooses its loader by them
     config.save_pretrained(folder)
 
 
@@ -127,16 +137,31 @@ def _block(sizes: dict[str, int]) -> dict[str, int]:
     }
 
 
+def _qwen_tokenizer() -> Any:
+    """The same words as byte pairs, because transformers reads any tokenizer beside a Qwen2 as Qwen's."""
+    merges = [("Ġ", letter) for letter in ascii_lowercase]
+    merges += [("Ġ" + first, second) for first, second in product(ascii_lowercase, repeat=2)]
+    pieces = ["Ġ", *ascii_lowercase, *map("".join, merges)]
+    return hf.Qwen2Tokenizer(
+        {piece: index for index, piece in enumerate(pieces)},
+        merges,
+        eos_token="</s>",
+        pad_token="<pad>",
+        extra_special_tokens=["<|user|>", "<|assistant|>"],
+        chat_template=TEMPLATE,
+    )
+
+
 def _tokenizer(**named: str) -> Any:
     """A token per word of two letters, so that rows have exactly the lengths asked for."""
     words = ["<unk>", *(f" {first}{second}" for first, second in product(ascii_lowercase, repeat=2))]
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex(r" ?\S+"), "isolated"), decoders.Fuse()
-    core.add_special_tokens(["</s>", "<|user|>", "<|assistant|>", *named.values()])
+    core.add_special_tokens(["</s>", "<|user|>", "<|assistant|>", *named.values(), "<pad>"])
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=core,
         eos_token="</s>",
-        pad_token="</s>",
+        pad_token="<pad>",  # Unsloth replaces one that also ends the text
         chat_template=TEMPLATE,
         **({"extra_special_tokens": named} if named else {}),
     )
