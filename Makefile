@@ -13,19 +13,16 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
 
-# Fails, and does not skip, when there is no usable card. Other test files import data libraries
-# that a GPU host may lack.
+# Fails, and does not skip, when there is no usable GPU.
 test-cuda: $(INSTALLED)
-	$(BIN)/python -m pytest -m cuda --require-cuda tests/test_models tests/test_lora_utils.py \
-		$(addprefix tests/test_dpo/test_,learning.py resume.py caches.py fitting.py) \
-		$(addprefix tests/test_dpo/test_,objective_runs.py references.py tuning.py) tests/test_online/test_runs.py
+	$(BIN)/python -m benchmarks.gpu tests --seconds inf --output "$$(mktemp -d)"
 
 benchmark: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed
 
-# All that needs a card. It uses no network.
-gpu: test-cuda
-	$(BIN)/python -m benchmarks.speed --suite cards
+# All that needs a GPU. It uses no network. Run again, it goes on with what is missing.
+gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu --output $(or $(OUTPUT),runs/gpu)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

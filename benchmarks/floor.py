@@ -5,6 +5,7 @@ import time
 
 import torch
 
+from benchmarks.job import device, dtype
 from data_utils.groups import EncodedGroup
 from lora_utils import target_layers
 from models.loading import skeleton_of
@@ -12,18 +13,10 @@ from models.scorer import Scorer
 from models.vision import PIXELS
 
 
-def computes_in_bf16() -> bool:
-    """A CPU without these instructions emulates bf16, up to a hundred times slower than it does fp32."""
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_capability() >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 def matmul_rate(seconds: float) -> float:
     """FLOP/s of the fastest of many large products."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    size, dtype = (8192, torch.float16) if device == "cuda" else (2048, torch.float32)
-    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if computes_in_bf16() else dtype)
+    size = 8192 if torch.cuda.is_available() else 2048
+    matrix = torch.randn(size, size, device=device(), dtype=dtype())
     fastest, end, product = math.inf, time.perf_counter() + seconds, matrix @ matrix
     while (started := time.perf_counter()) < end or fastest == math.inf:
         torch.mm(matrix, matrix, out=product)[0, 0].item()

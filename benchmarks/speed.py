@@ -1,111 +1,162 @@
-"""lora-dpo against TRL and against its own concatenated forward: time per step, and peak memory.
+"""lora-dpo against its peers and against its own plainer paths: time per step, and peak memory.
 
-    python -m benchmarks.speed [--suite hub|growth|cards|tiny] [--only NAME ...] [--repeats 3]
+    python -m benchmarks.speed [--suite hub|growth|cards|tiny] [--only NAME ...] [--sides SIDE ...]
 
-Each measurement is a fresh process with a cold cache, and the sides alternate. Run it on an idle machine.
-It fails if the sides disagree on the first step's scores, or if lora-dpo does not fit under its cap.
+Each measurement is a fresh process with a cold cache, but for compiled code, and the sides alternate. Run it
+on an idle machine. It fails if the sides disagree on the first step's scores, if compilation is dropped, or
+if lora-dpo does not fit under its cap.
 """
 
 import argparse
-import json
 import math
-import os
-import re
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, replace
-from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import torch
 
-from benchmarks.report import Round, disagreement, report
-from benchmarks.trainers import Job, Result
-from benchmarks.workloads import SUITES, Workload
+from benchmarks.job import Job, Result, device
+from benchmarks.processes import CUT_SHORT, FAILED, Part, claim, run_command
+from benchmarks.report import OUT_OF_TIME, Round, faults, ratios, report
+from benchmarks.runner import Runner, runner_for
+from benchmarks.workloads import OWN, PEERS, SUITES, Workload
+from models.hardware import device_name
 
-ROOT = Path(__file__).resolve().parent.parent
-CARD_SECONDS = 450  # for the suite, which leaves time to start up and clean up within 8 minutes
-
-
-def in_fresh_process(job: Job, timeout: float) -> dict | str:
-    """What the job returns, or why it gave nothing. This process never touches the card."""
-    with tempfile.TemporaryDirectory() as output:
-        command = [sys.executable, "-m", "benchmarks.trainers", json.dumps(asdict(job), default=str), output]
-        # With several cards in sight, TRL would try to use them all.
-        first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-        try:
-            done = subprocess.run(
-                command,
-                cwd=ROOT,
-                env=os.environ | {"LORA_DPO_CACHE": f"{output}/cache", "CUDA_VISIBLE_DEVICES": first_card},
-                capture_output=True,
-                text=True,
-                timeout=None if timeout == math.inf else max(timeout, 0),
-            )
-        except subprocess.TimeoutExpired:
-            return "out of time"
-        if done.returncode:
-            print(done.stderr[-3000:], file=sys.stderr)
-            if job.side == "trl" and re.search(r"^(Import|ModuleNotFound)Error", done.stderr, re.MULTILINE):
-                return "does not import"
-            return "out of memory" if "OutOfMemory" in done.stderr or "not fit" in done.stderr else "failed"
-        return json.loads((Path(output) / "result.json").read_text())
+RUNS, TABLE = "benchmark.jsonl", "benchmark.md"
+PART_SECONDS = 450  # which leaves time to start up and clean up within 8 minutes
 
 
-def sides_of(workload: Workload) -> list[str]:
-    if workload.alone:
-        return ["ours"]
-    against_trl = workload.media != "video" and all(map(find_spec, ("trl", "datasets")))
-    against_own = workload.cap_gib is not None or not against_trl
-    return ["ours", *["concatenated"] * against_own, *["trl"] * against_trl]
+def add_flags(parser: argparse.ArgumentParser, repeats: int) -> None:
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="of the workloads")
+    parser.add_argument("--sides", nargs="+", choices=OWN + PEERS, help="in place of each workload's own")
+    parser.add_argument("--repeats", type=int, default=repeats, help="rounds with all layers recomputed")
+    parser.add_argument("--best_repeats", type=int, default=1, help="rounds with each side at its fastest")
+    parser.add_argument("--unsloth", type=Path, metavar="FOLDER", help="of packages that only Unsloth sees")
 
 
-def measure(workload: Workload, repeats: int, best_repeats: int, deadline: float) -> list[Round]:
-    """A round runs each side once on the same rows. The next has other rows, and the reverse order."""
-    rounds: list[Round] = []
-    with tempfile.TemporaryDirectory() as name:
-        for number, best in enumerate([False] * repeats + [True] * best_repeats):
-            if rounds and time.monotonic() + rounds[0].wall_seconds > deadline:
-                break
-            started, results = time.monotonic(), {}
-            job = Job(workload, "setting up", best, Path(name), seed=number % repeats)
-            if isinstance(machine := in_fresh_process(job, deadline - time.monotonic()), str):
-                print(f"{workload.name}: setting up: {machine}", flush=True)
-                break
-            for side in sides_of(workload)[:: -1 if number % 2 else 1]:
-                answer = in_fresh_process(Job(**vars(job) | {"side": side}), deadline - time.monotonic())
-                results[side] = answer if isinstance(answer, str) else Result(**answer)
-                print(f"{workload.name}, {side}{' at its best' * best}: {results[side]}", flush=True)
-            if rounds and "out of time" in results.values():
-                break
-            rounds.append(Round(workload, best, results, time.monotonic() - started, **machine))
-    return rounds
+def chosen(
+    parser: argparse.ArgumentParser, flags: argparse.Namespace, suite: list[Workload]
+) -> list[Workload]:
+    by_name = {workload.name: workload for workload in suite}
+    if not set(flags.only or ()) <= set(by_name):
+        parser.error(f"--only takes {', '.join(by_name)}")
+    if min(flags.repeats, flags.best_repeats) < 0 or not flags.repeats + flags.best_repeats:
+        parser.error("--repeats and --best_repeats take 0 or more, and one of them at least 1")
+    if flags.unsloth and not (flags.unsloth / "unsloth").is_dir():
+        parser.error(f"--unsloth takes a folder that pip installed unsloth into, and {flags.unsloth} is none")
+    workloads = [by_name[name] for name in dict.fromkeys(flags.only or by_name)]
+    return [replace(w, sides=tuple(dict.fromkeys(flags.sides or w.sides))) for w in workloads]
 
 
-def main() -> int:
+def machine() -> str:
+    return f"{device_name(device())}, {psutil.cpu_count()} cores"
+
+
+def plan(workloads: list[Workload], repeats: int, best_repeats: int) -> list[Round]:
+    """Every workload has a round before any has its next, so that all have figures if time runs out."""
+    passes = [(False, seed) for seed in range(repeats)] + [(True, seed) for seed in range(best_repeats)]
+    return [
+        Round(workload, best and not workload.cap_only, seed)
+        for number, (best, seed) in enumerate(passes)
+        for workload in workloads
+        if not (workload.cap_only and number)
+    ]
+
+
+def measure(rounds: list[Round], suite: list[Workload], part: Part, unsloth: Path | None) -> int:
+    """Runs what the folder lacks. Its table also has the rounds that earlier commands asked for."""
+    known = {(round_.workload.name, round_.best, round_.seed): round_ for round_ in rounds}
+    by_name = {workload.name: workload for workload in suite}
+    for line in part.records(RUNS):
+        name, best, seed, result = (line[key] for key in ("workload", "best", "seed", "result"))
+        round_ = known.setdefault((name, best, seed), Round(by_name[name], best, seed))
+        round_.results[line["side"]] = result if isinstance(result, str) else Result(**result)
+
+    def write_table() -> str:
+        found = [fault for round_ in known.values() for fault in faults(round_)]
+        lines = [machine(), "", *report(list(known.values())), "", *found, *_lacking(rounds)]
+        (part.folder / TABLE).write_text(text := "\n".join(lines) + "\n", encoding="utf-8")
+        return text
+
+    with ExitStack() as held:
+        held.callback(lambda: print("", write_table(), sep="\n", flush=True))  # on Ctrl-C too
+        runner = held.enter_context(runner_for(part, unsloth))
+        for round_, side, result in _runs(rounds, runner):
+            round_.results[side] = result
+            where = {"workload": round_.workload.name, "best": round_.best, "seed": round_.seed, "side": side}
+            part.record(RUNS, where | {"result": result if isinstance(result, str) else asdict(result)})
+            write_table()
+            _announce(round_, side)
+    if any(fault for round_ in rounds for fault in faults(round_)):
+        return FAILED
+    return CUT_SHORT if any(_lacking(rounds)) else 0
+
+
+def _runs(rounds: list[Round], runner: Runner) -> Iterator[tuple[Round, str, Result | str]]:
+    wanted = [
+        (round_, Job(round_.workload, side, round_.best, runner.folder, round_.seed))
+        for round_ in rounds
+        for side in round_.workload.sides[:: -1 if round_.seed % 2 else 1]
+        if side not in round_.measured
+    ]
+    # What failed before comes last, or it could take all the time again.
+    wanted.sort(key=lambda pair: pair[1].side in pair[0].results)
+    for round_, job in wanted:
+        if reason := runner.obstacle(job):
+            yield round_, job.side, reason
+    wanted = [(round_, job) for round_, job in wanted if not runner.obstacle(job)]
+    unready = runner.set_up([job for _, job in wanted])
+    for round_, job in wanted:
+        result = unready.get(job.workload.name) or runner.run(job)
+        if result == OUT_OF_TIME and runner.part.seconds_left <= 0:
+            return
+        yield round_, job.side, result
+
+
+def _lacking(rounds: list[Round]) -> Iterator[str]:
+    for round_ in rounds:
+        if sides := [s for s in round_.workload.sides if round_.results.get(s, OUT_OF_TIME) == OUT_OF_TIME]:
+            yield f"{round_.name}, round {round_.seed + 1}: not run yet: {', '.join(sides)}"
+
+
+def _announce(round_: Round, side: str) -> None:
+    name, result = f"{round_.name}, round {round_.seed + 1}", round_.results[side]
+    if isinstance(result, str):
+        print(f"{name}, {side}: not run: {result}", flush=True)
+    else:
+        seconds = sum(round_.timed(result.seconds)) / round_.workload.steps
+        print(f"{name}, {side}: {seconds:.3f} s a step, {round_.peak(result) / 2**30:.2f} GiB", flush=True)
+    if set(round_.workload.sides) <= set(round_.results):
+        for figure, value in ratios(round_):
+            print(f"{name}: {figure}: {value if isinstance(value, str) else round(value, 3)}", flush=True)
+
+
+def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--suite", choices=SUITES, default="hub", help="cards needs CUDA, and no network")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help="of the suite's workloads")
-    parser.add_argument("--repeats", type=int, default=3, help="rounds at the common settings")
-    parser.add_argument("--best_repeats", type=int, default=1, help="rounds with each side at its fastest")
-    flags = parser.parse_args()
-    names = [workload.name for workload in SUITES[flags.suite]]
-    if not set(flags.only or ()) <= set(names) or flags.repeats < 1 or flags.best_repeats < 0:
-        parser.error(f"--only takes {', '.join(names)}; --repeats at least 1, --best_repeats at least 0")
-    workloads = [workload for workload in SUITES[flags.suite] if workload.name in (flags.only or names)]
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="name it again to go on with a run")
+    add_flags(parser, repeats=3)
+    flags, started = parser.parse_args(words), time.monotonic()
+    suite = SUITES[flags.suite]
+    if flags.suite == "cards" and not torch.cuda.is_available():
+        parser.error("--suite cards needs a GPU")
     if flags.suite in ("hub", "growth") and torch.cuda.is_available():
         # There steps are quick, and the first ones load kernels.
-        workloads = [replace(workload, warm_up=2, steps=12) for workload in workloads]
-    end, rounds, faults = time.monotonic() + (CARD_SECONDS if flags.suite == "cards" else math.inf), [], []
-    for index, workload in enumerate(workloads):
-        deadline = time.monotonic() + (end - time.monotonic()) / (len(workloads) - index)
-        rounds += (new := measure(workload, flags.repeats, flags.best_repeats, deadline))
-        faults += filter(None, map(disagreement, new)) if new else [f"{workload.name} was not measured"]
-    print("", *report(rounds), *faults, sep="\n")
-    return 1 if faults else 0
+        suite = [replace(workload, warm_up=2, steps=12) for workload in suite]
+    rounds = plan(chosen(parser, flags, suite), flags.repeats, flags.best_repeats)
+    folder = (flags.output or Path(tempfile.mkdtemp(prefix="benchmark-"))).resolve()
+    try:
+        claim(folder, flags.suite, machine())
+    except OSError as error:
+        parser.error(str(error))
+    print(f"Results and log.txt go to {folder}", flush=True)
+    part = Part(folder, started + (PART_SECONDS if flags.suite == "cards" else math.inf))
+    return measure(rounds, suite, part, flags.unsloth)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_command(main)

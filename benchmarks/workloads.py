@@ -1,4 +1,4 @@
-"""What the speed benchmark trains on: models, lengths, and rows that both trainers tokenise alike."""
+"""What the speed benchmark trains on: models, lengths, and rows that all trainers tokenise alike."""
 
 import json
 import random
@@ -13,6 +13,9 @@ from PIL import Image
 from data_utils.ordering import shuffled
 
 SEED = 42
+RANK, ALPHA, LEARNING_RATE, LONGEST_EDGE = 16, 32, 5e-5, 1024
+OWN = ("ours", "uncompiled", "concatenated")
+PEERS = ("liger", "unsloth", "trl")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -33,8 +36,9 @@ class Workload:
     spread: float = 0.5  # lengths vary by this share, either way
     second_epoch: bool = False
     cap_gib: float | None = None
+    cap_only: bool = False  # it is run once, to see that it fits
     tiny: bool = False
-    alone: bool = False  # no other side runs
+    sides: tuple[str, ...] = ("ours", "trl")  # unless others are asked for
     sampled: bool = False  # the model writes the answers, for GRPO
 
 
@@ -45,31 +49,47 @@ HUB = [
     Workload("long", SMOLLM, 384, 96, batch=2, steps=2, warm_up=1),
     Workload("picture", SMOLVLM, 16, 64, media="image", warm_up=1, second_epoch=True),
     Workload("ranked", SMOLVLM, 16, 64, answers=4, media="image"),
-    Workload("video", SMOLVLM2, 16, 64, media="video", frames=8),
+    Workload("video", SMOLVLM2, 16, 64, media="video", frames=8, sides=("ours", "concatenated")),
     Workload("grpo", SMOLVLM, 16, 32, answers=8, media="image", warm_up=1, spread=0, sampled=True),
 ]
 GROWTH = [
-    Workload(name, SMOLLM, prompt, 64, answers, spread=0, alone=True)
+    Workload(name, SMOLLM, prompt, 64, answers, spread=0, sides=("ours",))
     for name, prompt, answers in (("base", 256, 2), ("prompt-x10", 2560, 2), ("answers-20", 256, 20))
 ]
 # The caps are promises about these very lengths, so they do not vary.
 CARDS = [
-    replace(workload, steps=2, warm_up=1, spread=0)
+    replace(workload, steps=2, warm_up=1, spread=0, sides=("ours", "concatenated", "trl"))
     for workload in (
         Workload("llama-8b", "llama-8b", 1020, 511, cap_gib=7),
         Workload("llava-7b", "llava-7b", 16, 255, answers=4, media="image", cap_gib=6),
         Workload("onevision-7b", "onevision-7b", 16, 255, media="video", frames=32, cap_gib=11),
     )
 ]
-TINY = [
-    replace(w, prompt=9, answer=7, frames=min(w.frames, 2), steps=1, spread=0.5, second_epoch=True, tiny=True)
-    for w in CARDS
+# Steps on a GPU are quick, and the first ones load and tune kernels. What matters most comes first, because
+# time may run out.
+_ON_GPU: dict[str, Any] = {"steps": 12, "warm_up": 4, "sides": ("ours", *PEERS, "uncompiled")}
+_SAMPLED: dict[str, Any] = _ON_GPU | {"steps": 3, "warm_up": 2, "spread": 0, "sampled": True}
+GPU = [
+    Workload("short-1.5b", "qwen-1.5b", 64, 192, batch=8, **_ON_GPU),
+    Workload("short-8b", "llama-8b", 64, 192, batch=4, **_ON_GPU),
+    *(replace(workload, cap_only=True, sides=("ours",)) for workload in CARDS),
+    Workload("image-7b", "llava-7b", 16, 128, batch=2, media="image", **_ON_GPU),
+    Workload("grpo-1.5b", "qwen-1.5b", 64, 64, answers=8, batch=2, **_SAMPLED),
 ]
+
+
+def shrunk(workload: Workload) -> Workload:
+    """For a CPU, on a model of two narrow layers."""
+    counts = {"frames": min(workload.frames, 2), "batch": min(workload.batch, 2), "steps": 1, "warm_up": 1}
+    return replace(workload, prompt=9, answer=7, tiny=True, **counts)
+
+
+TINY = [replace(shrunk(workload), spread=0.5, second_epoch=True) for workload in CARDS]
 SUITES = {"hub": HUB, "growth": GROWTH, "cards": CARDS, "tiny": TINY}
 
 
 def write_rows(workload: Workload, processor: Any, folder: Path, seed: int) -> None:
-    """groups.jsonl for us, and pairs.jsonl for TRL: the same groups as pairs, in the order of our steps.
+    """groups.jsonl for us, and pairs.jsonl for peers: the same groups as pairs, in the order of our steps.
 
     The text is templated here, because TRL would also score the newline that a template puts after an answer.
     """
@@ -81,6 +101,7 @@ def write_rows(workload: Workload, processor: Any, folder: Path, seed: int) -> N
         count = round(length * draws.uniform(1 - workload.spread, 1 + workload.spread))
         return "".join(draws.choices(words, k=count))
 
+    folder.mkdir(parents=True, exist_ok=True)
     groups, questions = [], []
     for number in range(workload.batch * (workload.warm_up + workload.steps)):
         content: Any = (question := text(workload.prompt).strip())
