@@ -16,7 +16,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from benchmarks.processes import CUT_SHORT, FAILED, Part
+from benchmarks.processes import CUT_SHORT, FAILED, NO_HUB_KERNELS, Part
 
 OUTCOMES = "tests.jsonl"
 
@@ -40,7 +40,7 @@ def _pytest(part: Part, task: str, *arguments: object) -> int | None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         env = {"CUDA_TESTS": json.dumps([task, str(part.folder)]), "OMP_NUM_THREADS": "1"}
         command = ["-m", "pytest", "-p", __name__, *flags, "--basetemp", scratch, *arguments]
-        return part.run(*command, log=part.folder / "log.txt", env=env)
+        return part.run(*command, log=part.folder / "log.txt", env=env | NO_HUB_KERNELS)
 
 
 def _outcomes(part: Part) -> dict[str, dict[str, str]]:

@@ -19,6 +19,8 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 FAILED, CUT_SHORT = 1, 3  # exit statuses; 2 is a mistake in the command
+# On a GPU, transformers fetches kernels from the hub as it loads any model, and raises if it cannot.
+NO_HUB_KERNELS = {"USE_HUB_KERNELS": "NO"}
 SOURCES = ("*.py", *(f"{name}/**/*.py" for name in ("benchmarks", "data_utils", "dpo", "models", "tests")))
 
 

@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.job import COMPILING, SETTING_UP, Job, Result
 from benchmarks.peers import obstacle
-from benchmarks.processes import Part, kill_descendants
+from benchmarks.processes import NO_HUB_KERNELS, Part, kill_descendants
 from benchmarks.report import OUT_OF_TIME
 from benchmarks.workloads import PEERS
 from data_utils.cache import cache_root
@@ -84,7 +84,7 @@ class Runner:
         return answer if isinstance(answer, str) else Result(**answer)
 
     def _environment(self, job: Job, output: Path) -> dict[str, str]:
-        env = {
+        env = NO_HUB_KERNELS | {
             "LORA_DPO_CACHE": str(output / "cache"),  # cold, but for compiled code
             "TORCHINDUCTOR_CACHE_DIR": _compile_cache(),
             # With several GPUs in sight, TRL would try to use them all.
