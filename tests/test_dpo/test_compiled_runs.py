@@ -21,11 +21,16 @@ from models.compiling import graphs_compiled
 from tests.helpers import (
     DEVICES,
     adapter_weights,
+    assert_is_the_unbroken_run,
     interrupt_at,
+    pairs,
     read_lines,
     start_run,
     train,
+    train_flags,
+    write_rows,
 )
+from tests.test_dpo.test_backends import STEADY, WRAPPERS, run_on_two_ranks
 from tests.test_models.test_compiling import compiler, trace_only  # noqa: F401
 from tests.test_models.test_probe import hide_one_key
 
@@ -231,3 +236,36 @@ def test_doctor_tries_the_users_model_and_says_what_fails_without_naming_its_fol
     assert "compiled layers: not tried" in report
     assert str(model.parent) not in report
     assert main(["doctor", "--trust_remote_code"]) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", WRAPPERS)
+def test_two_compiled_ranks_equal_one_plain_process(
+    llama, data, tmp_path, monkeypatch, tmp_path_factory, config
+):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
+    job = STEADY | {"max_steps": 3, "token_budget": 100, "eval_data_path": data}
+    commands = [
+        train_flags(llama, data, **job, per_device_train_batch_size=4, torch_compile=True, **own)
+        for own in (
+            {"gradient_checkpointing": flag, "output_dir": tmp_path / str(flag)} for flag in (True, False)
+        )
+    ]
+    seen, said = run_on_two_ranks(config, commands, tmp_path)
+    assert {record["wrapper"] for rank in seen for record in rank.values()} == {WRAPPERS[config][0]}
+    assert "uncompiled" not in said
+    for folder in (tmp_path / "True", tmp_path / "False"):
+        assert was_compiled(folder)
+        assert_is_the_unbroken_run(folder, llama, data, atol=1e-4, **job, per_device_train_batch_size=8)
+
+
+@pytest.mark.usefixtures("trace_only")
+def test_grpo_samples_plainly_and_learns_on_compiled_layers(llama, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": row["prompt"]} for row in pairs(4)])
+    (tmp_path / "mine.py").write_text("def size(completions, **_): return [len(str(c)) for c in completions]")
+    job = {"loss_type": "grpo", "reward": f"{tmp_path}/mine.py:size", "beta": 0.1, "adam_epsilon": 1e-3}
+    job |= {"num_generations": 3, "max_completion_length": 6, "max_steps": 2, "dataloader_num_workers": 0}
+    assert train(llama, rows, **job, torch_compile=True) == 0
+    assert was_compiled(tmp_path / "run")
+    assert read_lines(tmp_path / "run" / "metrics.jsonl")[0]["grad_norm"] > 0
+    assert_is_the_unbroken_run(tmp_path / "run", llama, rows, atol=1e-5, **job)
