@@ -47,6 +47,8 @@ def prepare_compiler(cache: Path) -> str:
     torch.compiler.reset()  # an earlier run's graphs would count against the limit for each function
     torch._dynamo.config.specialize_float = True  # a norm's epsilon is a constant
     torch._dynamo.config.optimize_ddp = False  # which would cut the graph otherwise than the probe saw it
+    # That check runs a graph's first call below autograd, where attention could record nothing.
+    torch._functorch.config.check_custom_op_aliasing = False
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it can fail only in forward
     return os.environ["TORCHINDUCTOR_CACHE_DIR"]

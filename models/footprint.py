@@ -91,7 +91,7 @@ class Footprint:
         inputs, whole_layers = (recomputed + 1) * load.tokens * self.state, self.layers - recomputed
         inputs += int(load.all_media * self.tower * self.tower_kept)
         head = self.trained_head + whole_layers * layer + self._head(load, shortcuts.chunked_head)
-        passing = max(load.tokens * self.passing + self.dequantised, scores_passing)
+        passing = max(load.tokens * self.passing, load.tokens * self.state + self.dequantised, scores_passing)
         backward = max(whole_layers, 1) * layer + passing
         at_once = load.media if shortcuts.features else load.all_media
         tower = (at_once * (1 + bool(self.tower_kept)) + load.all_media * self.tower_kept) * self.tower

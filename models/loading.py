@@ -63,6 +63,7 @@ def load_model(
             None if original else name,
             device_map={"": device},
             output_loading_info=True,
+            use_kernels=False,  # or a GPU gets the hub's: unchecked by the probe, and an error offline
             trust_remote_code=_is_remote(config),
             **options,
         )

@@ -201,7 +201,9 @@ def restore_trained(model: Any, folder: Path) -> None:
     """Put what `save_trained` wrote into the model that is being trained."""
     if not is_adapted(model):
         # transformers alone knows how the names in its files map onto those in memory.
-        stored, report = type(model).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        stored, report = type(model).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, use_kernels=False
+        )
         if missing := sorted(report["missing_keys"]):
             raise RuntimeError(f"it lacks {missing[0]}")
         model.load_state_dict(stored.state_dict())

@@ -37,7 +37,7 @@ def load_reward_model(
                 not in_4_bits, in_4_bits, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
         loader = transformers.AutoModelForSequenceClassification
-        model, report = loader.from_pretrained(name, trust_remote_code=False, **options)
+        model, report = loader.from_pretrained(name, trust_remote_code=False, use_kernels=False, **options)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load {FLAG} {name}: {first_line(error)}") from None
     if missing := sorted(report["missing_keys"]):

@@ -260,10 +260,12 @@ def test_two_compiled_ranks_equal_one_plain_process(
 
 
 @pytest.mark.usefixtures("trace_only")
+@pytest.mark.parametrize("trace_only", ["aot_eager"], indirect=True)
 def test_grpo_samples_plainly_and_learns_on_compiled_layers(llama, tmp_path):
+    """It has no reference, so no pass comes before the first one that needs a backward."""
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": row["prompt"]} for row in pairs(4)])
     (tmp_path / "mine.py").write_text("def size(completions, **_): return [len(str(c)) for c in completions]")
-    job = {"loss_type": "grpo", "reward": f"{tmp_path}/mine.py:size", "beta": 0.1, "adam_epsilon": 1e-3}
+    job = {"loss_type": "grpo", "reward": f"{tmp_path}/mine.py:size", "adam_epsilon": 1e-3}
     job |= {"num_generations": 3, "max_completion_length": 6, "max_steps": 2, "dataloader_num_workers": 0}
     assert train(llama, rows, **job, torch_compile=True) == 0
     assert was_compiled(tmp_path / "run")

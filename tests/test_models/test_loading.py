@@ -80,6 +80,14 @@ def test_8_bit_layers_round_their_weights_and_never_their_inputs(llama, data, tm
     torch.testing.assert_close(found[0], expected[0], rtol=1e-5, atol=0.1)
 
 
+def test_no_model_takes_kernels_from_the_hub(llama, data, monkeypatch):
+    """transformers would on a GPU only, so this looks at what it is asked."""
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, on, *__: asked.append(on))
+    load_scorer(llama, data)
+    assert asked == [False]
+
+
 def test_loading_switches_cudnn_attention_off(llama, data):
     torch.backends.cuda.enable_cudnn_sdp(True)
     load_scorer(llama, data)
