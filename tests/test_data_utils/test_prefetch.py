@@ -59,7 +59,8 @@ def test_the_next_step_is_under_way_before_this_one_ends(dataset):
         assert {index for _, index in prefetcher.started} == {index for (index,) in next(steps).plan}
 
 
-def test_a_file_that_went_missing_is_named_when_its_turn_comes(dataset, tmp_path):
+def test_a_file_that_went_missing_is_named_when_its_turn_comes(dataset, tmp_path, monkeypatch):
+    monkeypatch.setattr("data_utils.prefetch.RETRY_SECONDS", (0, 0, 0, 0))
     (tmp_path / "small.png").unlink()
     with prefetching(dataset.encoder, 1) as prefetcher, pytest.raises(UserError, match=r"row 1.*small\.png"):
         groups_in(steps_of(dataset, prefetcher))
