@@ -1,8 +1,10 @@
 """The `lora-dpo` command. Heavy libraries load only after the flags have been checked."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from pydantic import BaseModel
 
@@ -78,9 +80,21 @@ def _run(arguments: list[str]) -> None:
         kind, summary = COMMANDS[command]
         settings = parse_settings(kind, flags, f"lora-dpo {command}", summary)
         name = "evaluate" if command == "eval" else command  # Python has an eval of its own
-        getattr(importlib.import_module(f"dpo.commands.{name}"), name)(settings)
+        getattr(_imported(f"dpo.commands.{name}"), name)(settings)
     else:
         raise UserError(f"Unknown command '{command}'.{suggestion(command, COMMANDS)}")
+
+
+def _imported(module: str) -> ModuleType:
+    """A third of the time to import torch would go to searching its objects for garbage, again and again."""
+    if "torch" in sys.modules:
+        return importlib.import_module(module)
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _usage() -> str:

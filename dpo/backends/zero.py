@@ -50,6 +50,8 @@ class Zero(Replicated):
     def distribute(self) -> None:
         import deepspeed
 
+        # On a CPU it takes minutes to compile, and only inference uses it.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.build_optimizer()
         units = Units(self.scorer, [], self.weights)
         if self.shards_weights:
