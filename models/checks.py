@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from data_utils.groups import EncodedGroup
+from lora_utils import adapter_disabled, has_plain_update
+from models import windows
 from models.attention import Packing, Sequences, Span, attend_packed, takes_all_spans
 from models.compiling import graphs_compiled
 from models.head import STATISTICS, apply_head, score_tokens
@@ -103,31 +106,47 @@ def varlen_head_sizes(scorer: Scorer) -> list[int]:
     return [size for size in sorted(sizes) if takes_all_spans(scorer.card, scorer.dtype, size)]
 
 
-def what_sees_what(probe: Probe) -> str:
-    """Each key's value is a 1 in a column of its own, so the output is the attention weights themselves."""
+def varlen_masks(probe: Probe) -> str:
     scorer, config = probe.scorer, probe.scorer.stock_model.config.get_text_config()
-    device, dtype = scorer.stock_model.device, scorer.dtype
     heads = size_in(config, "num_attention_heads", default=1)
-    key_heads = size_in(config, "num_key_value_heads", default=heads)
-    size = varlen_head_sizes(probe.scorer)[0]
+    shape = heads, size_in(config, "num_key_value_heads", default=heads), varlen_head_sizes(scorer)[0]
     # The long ones cross the edges of a kernel's tiles.
     spans = [Span(131), Span(13, 131), Span(7, 131), Span(3), Span(1, 3), Span(70, 3)]
-    tokens, draws = sum(span.length for span in spans), torch.Generator().manual_seed(0)
-    query, key = (
-        torch.randn(1, n, tokens, size, generator=draws).to(device, dtype) for n in (heads, key_heads)
-    )
-    ones = torch.eye(tokens, tokens + -tokens % size, device=device, dtype=dtype)
-    values = [columns.repeat(1, key_heads, 1, 1) for columns in ones.split(size, -1)]
-
-    def seen(packing: Packing, window: int | None) -> Tensor:
-        weights = [attend_packed(query, key, v, packing, 1 / size, window, None) for v in values]
-        return torch.cat(weights, -1) != 0
-
-    fused = moved(Packing(spans, scorer.dtype, scorer.card, Sequences.of(spans)), device)
+    fused = moved(Packing(spans, scorer.dtype, scorer.card, Sequences.of(spans)), scorer.stock_model.device)
     for window in (None, 9):
-        if wrong := int((seen(fused, window) != seen(replace(fused, sequences=None), window)).any(2).sum()):
-            return f"its mask is wrong for {wrong} pairs of a query and a key"
+        twins = (
+            partial(attend_packed, packing=packing, window=window, cap=None)
+            for packing in (fused, replace(fused, sequences=None))
+        )
+        if fault := _what_sees_what(scorer, sum(span.length for span in spans), shape, *twins):
+            return fault
     return ""
+
+
+def window_masks(probe: Probe) -> str:
+    scorer, edges = probe.scorer, [0, 64, 128, 144, 145, 290]
+    on_device = torch.tensor(edges, dtype=torch.int32, device=scorer.stock_model.device)
+    twins = (partial(attend, edges=on_device) for attend in (windows.in_one_call, windows.in_batches))
+    return _what_sees_what(scorer, edges[-1], (2, 2, windows.head_size(scorer.stock_model)), *twins)
+
+
+def _what_sees_what(
+    scorer: Scorer, tokens: int, shape: tuple[int, int, int], *twins: Callable[..., Tensor]
+) -> str:
+    """Each key's value is a 1 in a column of its own, so the output is the attention weights themselves.
+
+    That tells exactly, in any precision, which keys a query sees. `shape` is heads, key heads and size.
+    """
+    (*heads, size), device, draws = shape, scorer.stock_model.device, torch.Generator().manual_seed(0)
+    query, key = (torch.randn(1, n, tokens, size, generator=draws).to(device, scorer.dtype) for n in heads)
+    ones = torch.eye(tokens, tokens + -tokens % size, device=device, dtype=scorer.dtype)
+    values = [columns.repeat(1, heads[1], 1, 1) for columns in ones.split(size, -1)]
+    found, expected = (
+        torch.cat([attend(query, key, value, scale=1 / size) for value in values], -1) != 0
+        for attend in twins
+    )
+    wrong = int((found != expected).any(2).sum())
+    return f"its mask is wrong for {wrong} pairs of a query and a key" if wrong else ""
 
 
 def head_kernel(probe: Probe) -> str:
@@ -153,12 +172,14 @@ def compiled_layers(probe: Probe, switch: Switch) -> str:
         return fault
     if (graphs := graphs_compiled()) == before:
         return "torch.compile is switched off, or cannot trace these layers"
-    with cut_down(scorer, in_fp32=False, recomputing=False):
+    updates = getattr(scorer.model, "lora_layers", [])
+    switched_off = updates and all(map(has_plain_update, updates))  # or else the reference is a copy
+    with cut_down(scorer, in_fp32=False, recomputing=False, update=0.0):
         batch = scorer.prepare([probe.made_up(29)])
         with torch.enable_grad():
             policy = token_scores(scorer, batch).detach()
-        with torch.no_grad():
+        if graphs_compiled() > graphs:
+            return "each new length would be compiled anew"
+        with torch.no_grad(), adapter_disabled(scorer.model) if switched_off else nullcontext():
             reference = token_scores(scorer, batch)
-    if graphs_compiled() > graphs:
-        return "each new length would be compiled anew"
     return "" if torch.equal(policy, reference) else "the reference would round differently from the policy"

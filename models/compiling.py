@@ -47,8 +47,6 @@ def prepare_compiler(cache: Path) -> str:
     torch.compiler.reset()  # an earlier run's graphs would count against the limit for each function
     torch._dynamo.config.specialize_float = True  # a norm's epsilon is a constant
     torch._dynamo.config.optimize_ddp = False  # which would cut the graph otherwise than the probe saw it
-    # That check runs a graph's first call below autograd, where attention could record nothing.
-    torch._functorch.config.check_custom_op_aliasing = False
     torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True
     torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it can fail only in forward
     return os.environ["TORCHINDUCTOR_CACHE_DIR"]
@@ -98,7 +96,7 @@ class CompiledLayers:
         # The first layer, the reference and evaluation all run the graph of training. It is compiled once,
         # and a fresh adapter's scores equal the reference's to the last bit, however the kernels round.
         if not torch.is_grad_enabled():
-            with torch.enable_grad():
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_dropped, _dropped):
                 return tree_map_only(Tensor, Tensor.detach, run(states.detach().requires_grad_(), *others))
         states = states if states.requires_grad else states.detach().requires_grad_()
         if layer.gradient_checkpointing and layer.training:
@@ -117,6 +115,10 @@ class CompiledLayers:
             log.warning(f"{type(layer).__name__} runs some inputs uncompiled: {cause}")
             self.compiled[forward] = torch._dynamo.run(forward)
             return self.compiled[forward](layer, *arguments, **options)
+
+
+def _dropped(_: Any) -> Any:
+    return None
 
 
 def _left_uncompiled(layer: nn.Module) -> list[nn.Module]:

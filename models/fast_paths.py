@@ -14,7 +14,8 @@ import torch
 from data_utils.errors import UserError, first_line
 from data_utils.groups import EncodedGroup
 from lora_utils import has_plain_update
-from models import checks
+from models import checks, windows
+from models.attention import takes_all_spans
 from models.compiling import CompiledLayers
 from models.hardware import attention_kernel
 from models.linear import finding_unused_outputs, fuse
@@ -24,11 +25,10 @@ from models.parts import trained_by_part
 from models.probe import Probe
 from models.rope import longest_short_row, rotary_embeddings
 from models.scorer import Scorer
-from models.windows import batch_windows, has_windows
 
 log = logging.getLogger("lora_dpo")
 
-SHARED, COMPILED = "shared forward", "compiled layers"
+SHARED, WINDOWS, COMPILED = "shared forward", "batched windows", "compiled layers"
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ def choose_fast_paths(
         )
     probe, verdicts = Probe(scorer, samples, longest), dict[str, str | None]()
     paths = _table(probe, forward, compiled)
+    scorer.fast_paths.clear()
     for path in paths:
         path.switch(probe, False)
-    scorer.fast_paths.clear()
     if forward != "concatenated":
         probe.whole  # noqa: B018  # a model that overflows is refused here, and not blamed on a path
     for path in paths:
@@ -135,15 +135,25 @@ def _table(probe: Probe, forward: str, compiled: bool) -> list[FastPath]:
                 scorer.forward_name == "shared" and bool(scorer.card and checks.varlen_head_sizes(scorer))
             ),
             _varlen,
-            lambda _: checks.what_sees_what(probe) or checks.against_twin(probe, _varlen),
+            lambda _: checks.varlen_masks(probe) or checks.against_twin(probe, _varlen),
             "Attention runs span by span. One fused call does not work here",
         ),
         FastPath(
-            "batched windows",
-            lambda: forward != "concatenated" and has_media and has_windows(model),
-            _windows,
-            lambda _: probe.objection_in_fp32() or checks.against_twin(probe, _windows),
+            WINDOWS,
+            lambda: forward != "concatenated" and has_media and windows.has_windows(model),
+            _batched_windows,
+            Probe.objection_in_fp32,
             "The tower attends window by window. Batching them does not work here",
+        ),
+        FastPath(
+            "varlen windows",
+            lambda: (
+                WINDOWS in scorer.fast_paths
+                and takes_all_spans(scorer.card, scorer.dtype, windows.head_size(model))
+            ),
+            _varlen_windows,
+            lambda _: checks.window_masks(probe) or checks.against_twin(probe, _varlen_windows),
+            "The tower makes a call for each size of window. One fused call does not work here",
         ),
         FastPath(
             "fused LoRA",
@@ -171,9 +181,14 @@ def _varlen(probe: Probe, on: bool) -> None:
     probe.scorer.card = probe.scorer.card and replace(probe.scorer.card, has_varlen=on)
 
 
-def _windows(probe: Probe, on: bool) -> None:
-    if has_windows(probe.scorer.stock_model):
-        batch_windows(probe.scorer.stock_model, on)
+def _batched_windows(probe: Probe, on: bool) -> None:
+    if windows.has_windows(model := probe.scorer.stock_model):
+        windows.use_attention(model, windows.IN_BATCHES if on else None)
+
+
+def _varlen_windows(probe: Probe, on: bool) -> None:
+    if WINDOWS in probe.scorer.fast_paths:
+        windows.use_attention(probe.scorer.stock_model, windows.IN_ONE_CALL if on else windows.IN_BATCHES)
 
 
 def _fused_lora(probe: Probe, on: bool) -> None:

@@ -52,7 +52,10 @@ def keep_dequantised(model: nn.Module, most_bytes: float) -> int:
     for layer in (layer for layer in layers if hasattr(layer, "box")):
         size = layer.in_features * layer.out_features * _dtype_of(layer).itemsize
         if taken + size <= most_bytes:
-            layer.kept_weight, taken = weight_of(layer, _dtype_of(layer)), taken + size
+            try:
+                layer.kept_weight, taken = weight_of(layer, _dtype_of(layer)), taken + size
+            except torch.OutOfMemoryError:
+                return keep_dequantised(model, 0)
     return taken
 
 

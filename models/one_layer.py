@@ -1,5 +1,6 @@
 """A model cut down, for a moment, to the first layer of each kind. That much of any model fits in fp32."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -31,11 +32,15 @@ def layers_by_kind(model: PreTrainedModel) -> list[list[Any]]:
 
 
 @contextmanager
-def cut_down(scorer: Scorer, in_fp32: bool, recomputing: bool) -> Iterator[dict[str, Tensor]]:
+def cut_down(
+    scorer: Scorer, in_fp32: bool, recomputing: bool, update: float = 0.02
+) -> Iterator[dict[str, Tensor]]:
     """Yields what gets a gradient: the trained weights that are left, and a shift of the first layer's input.
 
-    The head is a small random one. So is each LoRA B, since at 0 it would hide the update and A's gradient.
+    The head is a small random one. So is each LoRA B, of the size `update`: at 0 it would hide A's gradient.
     """
+    from peft.utils import ModulesToSaveWrapper
+
     model, draws = scorer.stock_model, torch.Generator().manual_seed(0)
     kinds, dtype = layers_by_kind(model), torch.float32 if in_fp32 else scorer.dtype
     skipped = {module for _, *rest in kinds for layer in rest for module in layer.modules()}
@@ -62,6 +67,8 @@ def cut_down(scorer: Scorer, in_fp32: bool, recomputing: bool) -> Iterator[dict[
                 swap(module, "weight", nn.Parameter(module.weight.data[:TABLE_ROWS], requires_grad=False))
                 swap(module, "padding_idx", None)
                 undo.enter_context(module.register_forward_pre_hook(lambda _, ids: ids[0] % TABLE_ROWS))
+            if in_fp32 and isinstance(module, ModulesToSaveWrapper):
+                swap(module, "_forward_hooks", OrderedDict())  # ours, which rounds its output to 16 bits
             if in_fp32 and is_quantised(module):
                 swap(module, "compute_dtype", dtype)
                 if state := getattr(module.weight, "quant_state", None):
@@ -70,7 +77,9 @@ def cut_down(scorer: Scorer, in_fp32: bool, recomputing: bool) -> Iterator[dict[
                 if in_fp32 and weight.is_floating_point():
                     swap(weight, "data", weight.data.float())
                 if ".lora_B." in name:
-                    swap(weight, "data", (0.02 * torch.randn(weight.shape, generator=draws)).to(weight.data))
+                    swap(
+                        weight, "data", (update * torch.randn(weight.shape, generator=draws)).to(weight.data)
+                    )
                 if weight.requires_grad and not isinstance(module, nn.Embedding):
                     leaves[name] = weight
         if leaves and kinds:
@@ -82,7 +91,8 @@ def cut_down(scorer: Scorer, in_fp32: bool, recomputing: bool) -> Iterator[dict[
                 kinds[0][0].register_forward_pre_hook(lambda _, x: (x[0] + shift.to(x[0].dtype), *x[1:]))
             )
         swap(scorer, "dtype", dtype)
-        swap(torch.backends.cudnn, "allow_tf32", False)  # in a tower's first convolution
+        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if in_fp32 else ():
+            swap(backend, "fp32_precision", "ieee")  # TF32 rounds as fp16 does
         yield leaves
 
 

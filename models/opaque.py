@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 
 LIBRARY = torch.library.Library("lora_dpo", "DEF")
 
@@ -40,8 +41,7 @@ def opaque(shapes: Callable[..., Any], name: str = "") -> Callable[[Callable[...
         own = name or function.__name__.lstrip("_")
         LIBRARY.define(own + torch.library.infer_schema(function, mutates_args=()))
         LIBRARY.impl(own, function, "CompositeExplicitAutograd")
-        # The default kernel would switch autograd off inside, where attention needs it.
-        LIBRARY.impl(own, torch.library.fallthrough_kernel, "Autograd")
+        LIBRARY.impl(own, torch.library.fallthrough_kernel, "Autograd")  # the caller has the backward
         torch.library.register_fake(f"lora_dpo::{own}", shapes, lib=LIBRARY)
         operator = getattr(torch.ops.lora_dpo, own).default
 
@@ -64,9 +64,15 @@ class _Recording:
 
     @classmethod
     def of(cls, attend: Callable[[Tensor, Tensor, Tensor], Tensor], *parts: Tensor) -> "_Recording":
-        inputs = [part.detach().requires_grad_() for part in parts]
-        # Out of reach of the layer's checkpoint, which drops the whole recording with its box.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        with (
+            # torch watches a graph's first call from a dispatch mode, which is below autograd.
+            _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
+            _SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+            torch.enable_grad(),
+            # Out of reach of the layer's checkpoint, which drops the whole recording with its box.
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+        ):
+            inputs = [part.detach().requires_grad_() for part in parts]
             return cls(attend, inputs, attend(*inputs).contiguous())
 
 

@@ -44,7 +44,7 @@ class Probe:
     @cached_property
     def groups(self) -> list[EncodedGroup]:
         """Short answers, and a very short prompt too: beside few keys, one wrong key weighs much."""
-        return [*map(self._shortened, self.samples), self.made_up(5)]
+        return [*map(self._shortened, self.samples or [self.made_up(41)]), self.made_up(5)]
 
     def made_up(self, prefix: int) -> EncodedGroup:
         config = self.scorer.stock_model.config

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from peft.tuners.lora import ParamWrapper
 from peft.utils import ModulesToSaveWrapper
-from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 from transformers import PreTrainedModel
 
 from lora_utils import ADAPTER_WORDS
+from models import linear
 from models.quantised import is_quantised
 
 
@@ -38,8 +38,7 @@ def widen(model: Any, device: torch.device, loaded_as: torch.dtype, seen_as: tor
             )
             if is_quantised(module) and name == "weight":
                 module.forward = partial(_dequantised_forward, module)
-                if hasattr(weight, "quant_state"):
-                    weight.quant_state.dtype = seen_as  # a stored one has the dtype of whoever quantised it
+                module.compute_dtype = seen_as
             elif weight.is_floating_point() and (is_trained or weight.dim() < 2 or weight in fused):
                 setattr(module, name, nn.Parameter(widened(weight), requires_grad=False))
             elif weight.is_floating_point():
@@ -56,7 +55,7 @@ def widen(model: Any, device: torch.device, loaded_as: torch.dtype, seen_as: tor
 def weight_of(module: Any, name: str = "weight") -> Tensor:
     """Of a widened model, in fp32."""
     if is_quantised(module) and name == "weight":
-        return dequantize_bnb_weight(module.weight, getattr(module, "state", None)).float()
+        return linear.weight_of(module, module.compute_dtype).float()
     return getattr(module, name)
 
 

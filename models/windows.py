@@ -15,23 +15,30 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
-from models.attention import takes_all_spans
-from models.hardware import card_of, to_device
-from models.opaque import boxed, opaque_attention, unboxed
+from models.hardware import to_device
+from models.loading import size_in
+from models.opaque import Attention, boxed, opaque_attention, unboxed
 from models.recomputation import tower_layers
 
 # transformers hands all windows at once only to a function that has "flash" in its name.
-WINDOW_ATTENTION = "lora_dpo_flash_windows"
+IN_BATCHES, IN_ONE_CALL = "lora_dpo_flash_batches", "lora_dpo_flash_varlen"
 
 
 def has_windows(model: PreTrainedModel) -> bool:
     return any("cu_seqlens" in inspect.signature(type(m).forward).parameters for m in tower_layers(model))
 
 
-def batch_windows(model: PreTrainedModel, wanted: bool) -> None:
+def head_size(model: PreTrainedModel) -> int:
+    config = model.get_encoder("image").config
+    heads = size_in(config, "num_heads", "num_attention_heads", default=1)
+    return size_in(config, "embed_dim", "hidden_size", default=0) // heads
+
+
+def use_attention(model: PreTrainedModel, name: str | None) -> None:
+    """In the tower. None is its own."""
     tower = model.get_encoder("image")
     stock = vars(tower).setdefault("stock_attention", tower.config._attn_implementation)
-    tower.config._attn_implementation = WINDOW_ATTENTION if wanted else stock
+    tower.config._attn_implementation = name or stock
 
 
 @dataclass(frozen=True)
@@ -54,40 +61,45 @@ class Windows:
         return unboxed(edges)
 
 
-def window_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None = None,
-    *,
-    cu_seq_lens_q: Tensor,
-    scaling: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """query, key, value [1, heads, patches, size] -> [1, patches, heads, size]"""
-    attend = _opaque_attention if torch.compiler.is_compiling() else _windows_attention
-    return attend(query, key, value, cu_seq_lens_q, scaling, None, None), None
-
-
-def _windows_attention(
+def in_batches(
     query: Tensor, key: Tensor, value: Tensor, edges: Tensor, scale: float | None, *_: Any
 ) -> Tensor:
-    windows = Windows.between(edges)
-    q, k, v = (part.to(value.dtype).squeeze(0).transpose(0, 1) for part in (query, key, value))
-    if takes_all_spans(card_of(v.device), v.dtype, v.shape[-1]):
-        edges, most = edges.int(), max(windows.counts)
-        # A reach that hides nothing. Given none, torch may take cuDNN's kernel whatever its switch says.
-        output = varlen_attn(q, k, v, edges, edges, most, most, scale=scale, window_size=(most, most))
-        return cast(Tensor, output).unsqueeze(0)
+    """A call for each length. query, key, value [1, heads, patches, size] -> [1, patches, heads, size]"""
+    windows, outputs = Windows.between(edges), []
     sizes = [length * count for length, count in windows.counts.items()]
-    by_length = zip(*(part.index_select(0, windows.order).split(sizes) for part in (q, k, v)), strict=True)
-    outputs = []
-    for length, parts in zip(windows.counts, by_length, strict=True):
+    by_length = (part.index_select(0, windows.order).split(sizes) for part in _by_patch(query, key, value))
+    for length, *parts in zip(windows.counts, *by_length, strict=True):
         q, k, v = (part.unflatten(0, (-1, length)).transpose(1, 2) for part in parts)
         outputs.append(scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, windows.inverse).unsqueeze(0)
 
 
-_opaque_attention = opaque_attention(_windows_attention)
-AttentionInterface.register(WINDOW_ATTENTION, window_attention)
+def in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, edges: Tensor, scale: float | None, *_: Any
+) -> Tensor:
+    if value.is_cuda and value.dtype == torch.float32:  # as in the probe's later comparisons
+        return in_batches(query, key, value, edges, scale)
+    (q, k, v), most = _by_patch(query, key, value), max(Windows.between(edges).counts)
+    # A reach that hides nothing. Given none, torch may take cuDNN's kernel whatever its switch says.
+    output = varlen_attn(q, k, v, edges.int(), edges.int(), most, most, scale=scale, window_size=(most, most))
+    return cast(Tensor, output).unsqueeze(0)
+
+
+def _by_patch(*parts: Tensor) -> list[Tensor]:
+    return [part.to(parts[-1].dtype).squeeze(0).transpose(0, 1) for part in parts]
+
+
+def _register(name: str, plain: Attention) -> None:
+    opaque = opaque_attention(plain)
+
+    def attention(
+        _: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+    ) -> tuple[Tensor, None]:
+        attend = opaque if torch.compiler.is_compiling() else plain
+        return attend(query, key, value, options["cu_seq_lens_q"], options.get("scaling"), None, None), None
+
+    AttentionInterface.register(name, attention)
+
+
+_register(IN_BATCHES, in_batches)
+_register(IN_ONE_CALL, in_one_call)

@@ -158,7 +158,8 @@ def settle(
         replace(fitting.footprint, shortcuts=scorer.shortcuts),
         COMPILED in scorer.fast_paths,
     )
-    footprint = footprint.when_compiled() if compiled else footprint
+    # The ranks must plan alike, though one may have dropped that path.
+    footprint = footprint if on_any_rank(not compiled) else footprint.when_compiled()
     fitting = replace(fitting, footprint=footprint, padded=scorer.forward_name == "concatenated")
     if isinstance(reference, Precomputed):
         reference = Reference()  # it costs nothing, and lacks the rows that the run does not reach

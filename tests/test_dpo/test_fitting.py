@@ -31,7 +31,7 @@ def card_that_holds(monkeypatch, whole_tokens, recomputed_tokens):
     forward, seen = Scorer.forward, []
 
     def limited(scorer, batch, *rest):
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and "fused LoRA" in scorer.fast_paths:  # the probe's last path
             recomputed = sum(
                 layer.gradient_checkpointing for layer in recomputable_layers(scorer.stock_model)
             )

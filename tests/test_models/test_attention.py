@@ -100,6 +100,19 @@ def test_the_probe_falls_back_to_the_loop_if_the_fused_call_is_wrong(
     assert "span by span" in caplog.text
 
 
+def test_a_tower_keeps_its_batches_if_the_fused_call_misses_a_key(load, monkeypatch):
+    scorer, groups, _ = load("qwen3_vl", bits=16)
+    real = models.windows.varlen_attn
+    monkeypatch.setattr(
+        models.windows, "varlen_attn", lambda *a, **k: real(*a, **k | {"window_size": (143, 144)})
+    )
+    assert (
+        choose_fast_paths(scorer, groups[:1])["varlen windows"]
+        == "its mask is wrong for 1 pairs of a query and a key"
+    )
+    assert scorer.stock_model.get_encoder("image").config._attn_implementation == models.windows.IN_BATCHES
+
+
 def test_a_span_reserves_no_memory_for_its_mask():
     assert Span(2048, 8192).causal.untyped_storage().nbytes() <= 8
 
@@ -115,7 +128,8 @@ def test_a_towers_windows_take_a_few_calls_and_no_wait_in_each_layer(
     expected = scores_and_gradients(scorer, "shared", groups)
     if with_varlen:
         calls = take_varlen(monkeypatch)
-    assert choose_fast_paths(scorer, groups[:2])["batched windows"] == ""
+    verdicts = choose_fast_paths(scorer, groups[:2])
+    assert (verdicts["batched windows"], verdicts["varlen windows"]) == ("", "" if with_varlen else None)
     assert_close(scores_and_gradients(scorer, "shared", groups), expected, **TOLERANCE)
 
     attend, tolist = models.windows.scaled_dot_product_attention, torch.Tensor.tolist

@@ -15,6 +15,7 @@ from models.fast_paths import choose_fast_paths
 from models.generation import Sampling, sample
 from models.hardware import Card
 from models.opaque import boxed
+from tests.counting import Counter
 from tests.helpers import load_scorer, ranked_rows, write_rows
 from tests.test_models.test_families import RECURRENT, SHARED, load, rows_for  # noqa: F401
 from tests.test_models.test_forwards import TOLERANCE, scores_and_gradients
@@ -122,6 +123,18 @@ def test_varlen_runs_inside_the_opaque_operator_and_sampling_beside_it(llama, tm
     results = AdapterDisabled(scorer)(batch := scorer.prepare(groups)), scorer(batch)["logps"]
     assert results[1].requires_grad
     assert [recording() for recording in recordings] == [None] * 4
+
+
+def test_attention_records_its_graph_under_a_dispatch_mode():
+    """As in a compiled graph's first call."""
+    packing, cpu = Packing([Span(5), Span(3, 5)], torch.float32, None), torch.device("cpu")
+    inputs = torch.randn(3, 1, 2, 8, 16, requires_grad=True)
+    (expected,) = torch.autograd.grad(shared_attention(None, *inputs, None, packing=packing)[0].sum(), inputs)
+    parts = inputs.detach().transpose(2, 3)
+    with Counter():
+        output, box = torch.ops.lora_dpo.packed_attention(*parts, boxed(packing, cpu), None, None, None)
+        found = torch.ops.lora_dpo.attention_backward(torch.ones_like(output), box, *parts, output)
+    assert_close(torch.stack(found).transpose(2, 3), expected)
 
 
 def test_attention_is_computed_again_if_the_compiler_did_not_keep_its_inputs():

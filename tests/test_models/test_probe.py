@@ -140,8 +140,12 @@ def test_a_fault_that_bf16_would_hide_shows_in_one_layer_in_fp32(load, monkeypat
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("llava", {"bits": 4, "bf16": True, "mm_tunable_parts": "mm_vision_tower,mm_language_model"}),
+        (
+            "llava",
+            {"bits": 4, "bf16": True, "mm_tunable_parts": "mm_vision_tower,mm_mlp_adapter,mm_language_model"},
+        ),
         ("qwen3", {"bits": 8, "bf16": True, "modules_to_save": "lm_head,embed_tokens"}),
+        ("llama", {"bits": 4, "bf16": True, "modules_to_save": "embed_tokens,norm,input_layernorm"}),
         ("gemma2", {"bits": 16, "lora_target_modules": "q_proj,embed_tokens,lm_head"}),
     ],
 )
@@ -159,3 +163,12 @@ def test_the_probe_leaves_no_trace(load, monkeypatch, family, flags):
     before = state()
     assert set(choose_fast_paths(scorer, groups).values()) == {"", None}
     assert state() == before
+
+
+def test_a_model_with_layers_of_its_own_class_is_cut_down_too(load, monkeypatch):
+    """Or all of it would be cast to fp32."""
+    scorer, _ = load("llama", bits=16)
+    monkeypatch.setattr(models.one_layer, "decoder_layers", lambda _: [])
+    with models.one_layer.cut_down(scorer, in_fp32=True, recomputing=False):
+        layers = scorer.stock_model.get_decoder().layers
+        assert [layer.input_layernorm.weight.dtype for layer in layers] == [torch.float32, torch.bfloat16]

@@ -8,7 +8,7 @@ from torch.nn.attention import varlen
 
 import models.attention
 import models.checks
-import models.windows
+import models.fast_paths
 
 CALLS = []  # the window of each forward call
 
@@ -54,7 +54,7 @@ def register():
 def take_varlen(monkeypatch):
     """In any precision. Returns the list of calls."""
     register()
-    for module in (models.attention, models.checks, models.windows):
+    for module in (models.attention, models.checks, models.fast_paths):
         monkeypatch.setattr(module, "takes_all_spans", lambda *_: True)
     CALLS.clear()
     return CALLS
