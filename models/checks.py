@@ -53,18 +53,17 @@ def shared_forward(probe: Probe) -> str:
     other_words = replace(first, ids=repeated([*others[0].ids, *first.ids[::-1]], len(first.ids)))
     edited = [replace(groups[0], answers=[other_words, *others]), *groups[1:]]
     with torch.no_grad():
-        # Twice over, so that each group also stands behind another.
-        batch, edited_batch = scorer.prepare(groups + groups), scorer.prepare(edited + groups)
+        batch, edited_batch = scorer.prepare(groups), scorer.prepare(edited)
         scores = token_scores(scorer, batch)
         row, edited_row = cast(PackedRow, batch.inputs), cast(PackedRow, edited_batch.inputs)
         edited_row.features = row.features
-        edited_scores, again = token_scores(scorer, edited_batch), token_scores(scorer, batch)
-    leak = (scores - edited_scores)[len(first.ids) :].abs().max()
-    # The edit keeps all shapes, and so all rounding, unless it changes how many tokens each expert gets.
-    has_experts = any("experts" in name for name, _ in scorer.named_parameters())
-    noise = probe.whole[1].max() if has_experts else (scores - again).abs().max()
-    if not leak <= NOISE_MULTIPLE * noise + (ROUNDING[scorer.dtype] if has_experts else EXACT):
-        return f"editing one answer moves another's score by {leak:.2g}, as recurrent layers do"
+        leak = (scores - token_scores(scorer, edited_batch))[len(first.ids) :].abs().max()
+        # The edit keeps all shapes, and so all rounding, unless it changes how many tokens each expert gets.
+        has_experts = any("experts" in name for name, _ in scorer.named_parameters())
+        if not (excess := leak - (ROUNDING[scorer.dtype] if has_experts else EXACT)) <= 0:
+            noise = probe.whole_noise if has_experts else (scores - token_scores(scorer, batch)).abs()
+            if not excess <= NOISE_MULTIPLE * noise.max():
+                return f"editing one answer moves another's score by {leak:.2g}, as recurrent layers do"
     # Short rows cannot show that a long window was missed, so the config has to.
     window = size_in(config, "sliding_window", default=0) if "sliding_attention" in kinds else 0
     if 0 < window < probe.longest and row.packing.windows_seen <= {None}:

@@ -19,7 +19,6 @@ from models.llava.layout import Layout
 from models.llava.tokens import usual_template, with_placeholders
 from models.llava.weights import OriginalWeights
 from models.loading import is_causal, reads_pictures
-from models.quantised import import_bitsandbytes
 from models.settings import NON_LORA, PROJECTOR_FILE, ArchitectureSettings
 
 log = logging.getLogger("lora_dpo")
@@ -47,7 +46,6 @@ def describe(
     name: str, settings: ArchitectureSettings, adapter: Path | None = None, flag: str = FLAG
 ) -> Description:
     """An original LLaVA `adapter` brings its own config, and the tensors that it trained besides."""
-    import_bitsandbytes()
     has_parts = any(Path(name, file).exists() for file in (ADAPTER_CONFIG, PROJECTOR_FILE))
     if has_parts and not any(Path(name, file).exists() for file in WEIGHT_FILES):
         raise UserError(

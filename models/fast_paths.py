@@ -202,7 +202,7 @@ def _fused_lora(probe: Probe, on: bool) -> None:
         finding_unused_outputs([first for first, *_ in kinds]) as unused,
         torch.enable_grad(),
     ):
-        scorer(scorer.prepare(probe.groups[-1:]))
+        scorer(scorer.prepare(probe.groups[:1]))
     for kind in (kind for kind in kinds if kind[0] in unused):
         for layer in kind:
             layer.get_submodule(unused[kind[0]]).output_is_unused = True

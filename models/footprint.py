@@ -78,6 +78,7 @@ class Footprint:
     # What `in_training` adds.
     trained: int = 0  # the trained weights, with their gradients and the optimiser's state
     trained_head: int = 0  # one chunk's gradient of it, and that chunk's logits in fp32
+    tower_passing: float = 1.0  # in one of its layers, in multiples of `tower`
     tower_kept: float = 0.0  # for backward, in multiples of `tower`
 
     def when_compiled(self) -> Self:
@@ -94,7 +95,7 @@ class Footprint:
         passing = max(load.tokens * self.passing, load.tokens * self.state + self.dequantised, scores_passing)
         backward = max(whole_layers, 1) * layer + passing
         at_once = load.media if shortcuts.features else load.all_media
-        tower = (at_once * (1 + bool(self.tower_kept)) + load.all_media * self.tower_kept) * self.tower
+        tower = (at_once * self.tower_passing + load.all_media * self.tower_kept) * self.tower
         return int(max(tower, inputs + max(head, backward + load.keys * self.kept_per_key)))
 
     def _scores(self, load: Load) -> tuple[int, int]:
@@ -176,7 +177,8 @@ def in_training(
         layers = size_in(vision, "num_hidden_layers", "depth", default=24)
         # A layer's input is a twelfth of its activations without gradient. Norms that train make it fp32.
         in_fp32 = any(weight.dim() == 1 for weight in by_part[TOWER])
-        result = replace(result, tower_kept=layers * ((1 + in_fp32) / 12 if recomputes_tower else 2))
+        kept = layers * ((1 + in_fp32) / 12 if recomputes_tower else 2)
+        result = replace(result, tower_kept=kept, tower_passing=2 if in_fp32 else 1.6)
     if any("lora_magnitude" in name for name, _ in stock.named_parameters()):
         result = replace(
             result, kept=2 * frozen.kept, passing=4 * frozen.passing

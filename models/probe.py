@@ -43,8 +43,8 @@ class Probe:
 
     @cached_property
     def groups(self) -> list[EncodedGroup]:
-        """Short answers, and a very short prompt too: beside few keys, one wrong key weighs much."""
-        return [*map(self._shortened, self.samples or [self.made_up(41)]), self.made_up(5)]
+        """With short answers, behind a very short prompt: beside few keys, one wrong key weighs much."""
+        return [self.made_up(5), *map(self._shortened, self.samples or [self.made_up(41)])]
 
     def made_up(self, prefix: int) -> EncodedGroup:
         config = self.scorer.stock_model.config
@@ -124,32 +124,34 @@ class Probe:
         return objection(found, {}, "in fp32") and objection(found, self.stock_noise, "in fp32")
 
     @cached_property
-    @torch.no_grad()
-    def whole(self) -> tuple[Tensor, Tensor]:
-        """All layers' stock scores, and how far another padding moves them: [scored tokens] each."""
-        scores, noise, scorer = [], [], self.scorer
-        with scorer.using("concatenated"):
-            for groups in self._alone:
-                batch = scorer.collate(groups)
-                wider = replace(batch, inputs=pad_rows(groups, extra_padding=EXTRA_PADDING))
-                own, again = (token_scores(scorer, b.to(scorer.stock_model.device)) for b in (batch, wider))
-                scores.append(own)
-                noise.append((own - again).abs())
-        if not torch.cat(scores).isfinite().all():
-            overflows = scorer.dtype == torch.float16
+    def whole(self) -> Tensor:
+        """[scored tokens]: all layers' scores, through the stock forward."""
+        if not (scores := self._whole(0)).isfinite().all():
+            overflows = self.scorer.dtype == torch.float16
             remedy = "It overflows in fp16: set --fp16 False." if overflows else "Check its weights."
             raise UserError(f"The model's scores are not finite. {remedy}")
-        return torch.cat(scores), torch.cat(noise)
+        return scores
+
+    @cached_property
+    def whole_noise(self) -> Tensor:
+        """[scored tokens]: how far another padding moves them."""
+        return (self._whole(EXTRA_PADDING) - self.whole).abs()
+
+    @torch.no_grad()
+    def _whole(self, extra_padding: int) -> Tensor:
+        scorer, scores = self.scorer, []
+        with scorer.using("concatenated"):
+            for groups in self._alone:
+                batch = replace(scorer.collate(groups), inputs=pad_rows(groups, extra_padding=extra_padding))
+                scores.append(token_scores(scorer, batch.to(scorer.stock_model.device)))
+        return torch.cat(scores)
 
     def objection_in_all_layers(self, scores: Tensor) -> str:
-        """For what only a later layer does. `scores` are those of the groups, once or several times over."""
-        expected, noise = self.whole
-        difference = (scores.view(-1, len(expected)) - expected).abs().mean()
-        if difference <= NOISE_MULTIPLE * noise.mean() + ROUNDING[self.scorer.dtype]:
+        """For what only a later layer does. `scores` are those of the groups."""
+        excess = (gap := (scores - self.whole).abs().mean()) - ROUNDING[self.scorer.dtype]
+        if excess <= 0 or excess <= NOISE_MULTIPLE * self.whole_noise.mean():
             return ""
-        return (
-            f"it differs from concatenated by {difference:.2g} a token, against noise of {noise.mean():.2g}"
-        )
+        return f"it differs from concatenated by {gap:.2g} a token, against noise of {self.whole_noise.mean():.2g}"
 
 
 def distances(found: Results, expected: Results) -> dict[str, float]:

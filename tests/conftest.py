@@ -82,6 +82,30 @@ def no_workers(monkeypatch):
     monkeypatch.setattr("data_utils.prefetch.Workers", lambda *_: nullcontext())
 
 
+@pytest.fixture
+def trace_only(monkeypatch, request, compiler):
+    """The same graphs, run by torch's own operators, which spares Inductor's minute for each."""
+    import torch
+
+    compile_, backend = torch.compile, getattr(request, "param", "eager")
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(
+            torch, "compile", lambda f, dynamic, options: compile_(f, dynamic=dynamic, backend=backend)
+        )
+
+
+@pytest.fixture
+def compiler(monkeypatch, tmp_path_factory):
+    import torch
+
+    from models.compiling import prepare_compiler
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
+    # torch writes a costly trace once this has a handler, and pytest gives it one.
+    monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))
+    prepare_compiler(None)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model("llava")` is the folder of a tiny model of that family."""

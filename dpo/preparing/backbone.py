@@ -16,7 +16,7 @@ from models.describing import Description, describe
 from models.fast_paths import SHARED, choose_fast_paths
 from models.hardware import card_of, compute_dtype, device_name
 from models.loading import load_model
-from models.quantised import as_stored
+from models.quantised import as_stored, import_bitsandbytes
 from models.scorer import Scorer
 from models.settings import ModelSettings
 
@@ -55,6 +55,7 @@ class Backbone:
 
 
 def inspect_model(settings: LoadingSettings, device: torch.device, prompts_only: bool = False) -> Backbone:
+    import_bitsandbytes()
     if not log.isEnabledFor(logging.INFO):
         transformers.logging.disable_progress_bar()
     model, encoder = load_encoder(settings.model_name_or_path, settings, prompts_only)

@@ -184,9 +184,11 @@ def assert_took_two_steps(run):
 
 
 @pytest.mark.parametrize("name", LINES)
+@pytest.mark.usefixtures("trace_only")
 def test_a_published_line_trains_two_steps(llama, tmp_path, capsys, name):
     assert main(["train", *tiny_line(name, tmp_path, llama)]) == 0
-    assert "with the shared forward" in capsys.readouterr().err
+    assert "with the shared forward" in (said := capsys.readouterr().err)
+    assert ("compiled layers" in said) == (name == "video")
     assert_took_two_steps(tmp_path / "run")
     assert any(".lora_" in key for key in adapter_weights(tmp_path / "run")) == (name == "amp")
     assert main(["train", "--config", str(tmp_path / "run" / "run_config.yaml")]) == 0, (

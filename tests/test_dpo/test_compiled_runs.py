@@ -31,7 +31,6 @@ from tests.helpers import (
     write_rows,
 )
 from tests.test_dpo.test_backends import STEADY, WRAPPERS, run_on_two_ranks
-from tests.test_models.test_compiling import compiler, trace_only  # noqa: F401
 from tests.test_models.test_probe import hide_one_key
 
 JOB = {"bits": 4, "bf16": True, "max_steps": 3, "dataloader_num_workers": 0}
@@ -39,7 +38,7 @@ LN_2 = pytest.approx(math.log(2), abs=1e-7)
 
 
 @pytest.fixture(autouse=True)
-def default_cache(compiler, monkeypatch):  # noqa: F811
+def default_cache(compiler, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -232,7 +231,8 @@ def test_doctor_tries_the_users_model_and_says_what_fails_without_naming_its_fol
     model = tiny_model("qwen2_5_vl")
     assert main(["doctor", "--model_name_or_path", str(model), "--torch_compile", "False"]) == 0
     report = " ".join(capsys.readouterr().out.split())
-    assert "batched windows: holds fused LoRA: DROPPED: in fp32" in report
+    assert "batched windows: holds" in report
+    assert "fused LoRA: DROPPED: in fp32" in report
     assert "compiled layers: not tried" in report
     assert str(model.parent) not in report
     assert main(["doctor", "--trust_remote_code"]) == 2

@@ -1,6 +1,5 @@
 """Compiled layers against plain ones, family by family."""
 
-import logging
 import weakref
 
 import pytest
@@ -10,7 +9,7 @@ from torch.testing import assert_close
 import models.opaque
 from dpo.reference import AdapterDisabled
 from models.attention import Packing, Span, shared_attention
-from models.compiling import graphs_compiled, prepare_compiler
+from models.compiling import graphs_compiled
 from models.fast_paths import choose_fast_paths
 from models.generation import Sampling, sample
 from models.hardware import Card
@@ -21,23 +20,7 @@ from tests.test_models.test_families import RECURRENT, SHARED, load, rows_for  #
 from tests.test_models.test_forwards import TOLERANCE, scores_and_gradients
 from tests.test_models.varlen_on_cpu import take_varlen
 
-
-@pytest.fixture
-def trace_only(monkeypatch, request):
-    """The same graphs, run by torch's own operators, which spares Inductor's minute for each."""
-    compile_, backend = torch.compile, getattr(request, "param", "eager")
-    if not request.node.get_closest_marker("cuda"):
-        monkeypatch.setattr(
-            torch, "compile", lambda f, dynamic, options: compile_(f, dynamic=dynamic, backend=backend)
-        )
-
-
-@pytest.fixture(autouse=True)
-def compiler(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "compiled"))
-    # torch writes a costly trace once this has a handler, and pytest gives it one.
-    monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unheard"))
-    prepare_compiler(None)
+pytestmark = pytest.mark.usefixtures("compiler")
 
 
 def assert_compiles_and_changes_nothing(scorer, groups):
@@ -167,5 +150,5 @@ def test_an_input_that_fails_to_compile_after_the_probe_runs_uncompiled(load, mo
     works.clear()
     assert len(groups[2].media["pixel_values"]) > len(groups[0].media["pixel_values"]) == 1
     assert_close(scores_and_gradients(scorer, "shared", groups), expected, **TOLERANCE)
-    (line,) = caplog.messages
+    (line,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert line.startswith("CLIPEncoderLayer runs some inputs uncompiled")

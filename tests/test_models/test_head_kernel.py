@@ -68,6 +68,6 @@ def test_where_it_cannot_run_it_is_dropped_with_one_line(llama, data, monkeypatc
         monkeypatch.delitem(sys.modules, "models.head_kernel")
         monkeypatch.setitem(sys.modules, "triton", None)
     assert choose_fast_paths(scorer, groups[:1])["head kernel"].startswith("it fails with")
-    (line,) = caplog.messages
+    (line,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert "Triton kernel does not work here" in line
     assert scorer(scorer.prepare(groups))["logps"].isfinite().all()
