@@ -151,7 +151,8 @@ class Probe:
         excess = (gap := (scores - self.whole).abs().mean()) - ROUNDING[self.scorer.dtype]
         if excess <= 0 or excess <= NOISE_MULTIPLE * self.whole_noise.mean():
             return ""
-        return f"it differs from concatenated by {gap:.2g} a token, against noise of {self.whole_noise.mean():.2g}"
+        noise = self.whole_noise.mean()
+        return f"it differs from concatenated by {gap:.2g} a token, against noise of {noise:.2g}"
 
 
 def distances(found: Results, expected: Results) -> dict[str, float]:
