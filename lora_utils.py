@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -197,7 +196,8 @@ def _made_fast(adapted: PeftModel) -> PeftModel:
 
 
 def use_plain_forward(layer: Any, adapter: str) -> None:
-    layer.forward, layer.plain_update = partial(_lora_forward, layer, adapter), True
+    # A closure: torch 2.11 knows a partial by its identity, and would compile each layer anew.
+    layer.forward, layer.plain_update = lambda x: _lora_forward(layer, adapter, x), True
 
 
 def has_plain_update(module: nn.Module) -> bool:

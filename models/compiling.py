@@ -78,7 +78,7 @@ class CompiledLayers:
             if wanted:
                 layer.forward = partial(self._forward, layer)
                 for block in _left_uncompiled(layer):
-                    block.forward = partial(_uncompiled, block)
+                    block.forward = _outside_the_graph(block)
 
     def _forward(self, layer: Any, *arguments: Any, **options: Any) -> Any:
         packing = options.get("packing")
@@ -128,6 +128,11 @@ def _left_uncompiled(layer: nn.Module) -> list[nn.Module]:
         for name, block in layer.named_children()
         if name == "router" or any(weight.dim() > 2 for weight in block.parameters())
     ]
+
+
+def _outside_the_graph(block: nn.Module) -> Callable[..., Any]:
+    """A closure: torch 2.11 knows a partial by its identity, and would compile each layer anew."""
+    return lambda *arguments, **options: _uncompiled(block, *arguments, **options)
 
 
 @torch.compiler.disable

@@ -7,7 +7,6 @@ import copy
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -131,7 +130,7 @@ def _dtype_of(layer: Any) -> torch.dtype:
 def _take_over(layer: Any, adapter: str | None = None) -> None:
     # Weakly, since the garbage collector cannot see a cycle through a tensor's storage.
     layer.box, layer.output_is_unused = boxed(weakref.ref(layer), layer.weight.device), False
-    layer.forward = partial(_forward, layer, adapter)
+    layer.forward = lambda x: _forward(layer, adapter, x)  # no partial, as in `use_plain_forward`
 
 
 def _forward(layer: Any, adapter: str | None, x: Tensor) -> Tensor:

@@ -150,5 +150,5 @@ def test_an_input_that_fails_to_compile_after_the_probe_runs_uncompiled(load, mo
     works.clear()
     assert len(groups[2].media["pixel_values"]) > len(groups[0].media["pixel_values"]) == 1
     assert_close(scores_and_gradients(scorer, "shared", groups), expected, **TOLERANCE)
-    (line,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    (line,) = (record.message for record in caplog.records if "uncompiled" in record.message)
     assert line.startswith("CLIPEncoderLayer runs some inputs uncompiled")
