@@ -91,7 +91,8 @@ def cut_down(
                 kinds[0][0].register_forward_pre_hook(lambda _, x: (x[0] + shift.to(x[0].dtype), *x[1:]))
             )
         swap(scorer, "dtype", dtype)
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv) if in_fp32 else ():
+        backends: Any = torch.backends
+        for backend in (backends.cuda.matmul, backends.cudnn.conv) if in_fp32 else ():
             swap(backend, "fp32_precision", "ieee")  # TF32 rounds as fp16 does
         yield leaves
 
