@@ -142,6 +142,7 @@ def refusal(monkeypatch, capsys, tmp_path):
 
     monkeypatch.setattr(dpo.preparing.backbone, "load_model", lambda *_: pytest.fail("weights were loaded"))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # or a user's loss file leaves a __pycache__
 
     def refusal(*words):
         before = snapshot(tmp_path), set(tmp_path.rglob("*"))
