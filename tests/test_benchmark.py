@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -157,7 +158,9 @@ def test_a_process_that_runs_out_of_time_ends_with_its_workers(tmp_path):
     script = "import subprocess as s; print((worker := s.Popen(['sleep', '600'])).pid); worker.wait()"
     assert Part(tmp_path, time.monotonic() + 2).run("-c", script, log=tmp_path / "log", env={}) is None
     for pid in map(int, (tmp_path / "log").read_text().split()):
-        assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        with suppress(psutil.NoSuchProcess):
+            _, alive = psutil.wait_procs([psutil.Process(pid)], timeout=5)  # a kill takes a moment to land
+            assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
 
 
 def test_cuda_tests_are_found_by_marker_even_in_a_file_that_cannot_be_imported(tmp_path, monkeypatch):
