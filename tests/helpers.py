@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import subprocess
-import sys
+import tempfile
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
@@ -34,6 +34,7 @@ from models.recomputation import recomputable_layers, recompute_first
 from models.scorer import Scorer
 from models.tuning import make_trainable
 from models.vision import FeatureCache
+from tests import warm
 
 ROOT = Path(__file__).resolve().parent.parent
 PUBLIC_DATA = ROOT.parent / "shared" / "data"
@@ -298,12 +299,29 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def environment(changes):
+    """None removes a variable."""
+    return {name: value for name, value in (os.environ | (changes or {})).items() if value is not None}
+
+
+def run_python(*words, env=None, cwd=None, status=0):
+    """A module or a script, in a process that has the imports behind it."""
+    with tempfile.TemporaryDirectory() as folder:
+        streams = Path(folder, "stdout"), Path(folder, "stderr")
+        process = warm.start(words, *streams, environment(env), cwd)
+        try:
+            ended = process.wait(900)
+        finally:
+            process.terminate()
+        done = subprocess.CompletedProcess(words, ended, *(path.read_text() for path in streams))
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
 def run_process(*command, env=None, cwd=None, status=0):
-    """In `env`, None removes a variable."""
-    variables = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
     done = subprocess.run(
         [str(word) for word in command],
-        env=variables,
+        env=environment(env),
         cwd=cwd,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -321,7 +339,7 @@ def free_port():
 
 
 def launch_line(config, *words, script=ROOT / "finetune_lora_dpo.py", port=None, launcher_flags=()):
-    launcher = [sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch", *launcher_flags]
+    launcher = ["-m", "accelerate.commands.accelerate_cli", "launch", *launcher_flags]
     place = ["--main_process_ip", "127.0.0.1", "--main_process_port", port or free_port()]
     return [
         str(word)
@@ -330,7 +348,7 @@ def launch_line(config, *words, script=ROOT / "finetune_lora_dpo.py", port=None,
 
 
 def launch(config, *words, script=ROOT / "finetune_lora_dpo.py", **options):
-    return run_process(*launch_line(config, *words, script=script), **options)
+    return run_python(*launch_line(config, *words, script=script), **options)
 
 
 def interrupt_at(monkeypatch, step, kind=Learner):

@@ -70,7 +70,7 @@ def test_in_bf16_it_starts_at_ln_2_compiles_from_the_cache_and_resumes_exactly(p
     assert built
 
     flags = train_flags(SMOLLM, politeness, **job, save_steps=1)
-    with subprocess.Popen(launch_line("cpu.yaml", *flags)) as launcher:
+    with subprocess.Popen([sys.executable, *launch_line("cpu.yaml", *flags)]) as launcher:
         while not (tmp_path / "run" / "checkpoint-2").exists():
             assert launcher.poll() is None
             time.sleep(0.05)

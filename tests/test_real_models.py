@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from functools import partial
 
 import av
@@ -18,7 +17,7 @@ from tests.helpers import (
     SMOLVLM2,
     public,
     read_lines,
-    run_process,
+    run_python,
     score,
     train,
     write_clip,
@@ -143,10 +142,10 @@ def test_sft_then_dpo_on_smollm2_in_two_commands(tmp_path):
         write_rows(tmp_path / "new.jsonl", rows[:4]),
     )
     sft, dpo = tmp_path / "sft", tmp_path / "dpo"
-    command = [sys.executable, "-m", "dpo", "train", "--model_name_or_path", SMOLLM, "--data_path", data]
+    command = ["-m", "dpo", "train", "--model_name_or_path", SMOLLM, "--data_path", data]
     command += ["--eval_data_path", held_out, "--per_device_train_batch_size", 1, "--learning_rate", 2e-4]
-    run_process(*command, "--loss_type", "sft", "--output_dir", sft)
-    run_process(*command, "--adapter", sft, "--output_dir", dpo)
+    run_python(*command, "--loss_type", "sft", "--output_dir", sft)
+    run_python(*command, "--adapter", sft, "--output_dir", dpo)
 
     first, *_, imitated = read_lines(sft / "metrics.jsonl")
     assert imitated["eval_loss"] < first["loss"] - 0.5

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import yaml
 from torch.testing import assert_close
 
 from dpo.reporting.record import read_record
+from tests import warm
 from tests.helpers import (
     ROOT,
     adapter_weights,
@@ -155,17 +155,18 @@ def test_two_nodes_train_over_loopback(llama, data, tmp_path):
     )
     options = {"script": run_jobs.__file__, "port": free_port()}
     nodes = [
-        subprocess.Popen(
+        warm.start(
             launch_line(
                 "multi_node.yaml", tmp_path / "jobs.json", launcher_flags=["--machine_rank", node], **options
             ),
+            *[tmp_path / "said"] * 2,
             env=os.environ
             | {"LORA_DPO_CACHE": str(tmp_path / f"cache of node {node}"), "OMP_NUM_THREADS": "1"},
         )
         for node in (0, 1)
     ]
     try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
+        assert [node.wait(300) for node in nodes] == [0, 0], (tmp_path / "said").read_text()
     finally:
         for node in nodes:
             node.terminate()

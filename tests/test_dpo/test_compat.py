@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import shlex
-import sys
 
 import pytest
 import yaml
@@ -25,7 +24,7 @@ from tests.helpers import (
     learning_metrics,
     noise_clip,
     pairs,
-    run_process,
+    run_python,
     train,
     write_rows,
 )
@@ -214,7 +213,7 @@ def test_onevisions_line_runs_under_torchrun_and_zero_3(llama, tmp_path):
         "--report_to",
         "none",
     ]
-    said = run_process(sys.executable, "-m", *torchrun, ROOT / "finetune_lora_dpo.py", *line).stderr
+    said = run_python("-m", *torchrun, ROOT / "finetune_lora_dpo.py", *line).stderr
     assert "2 rank(s) under ZeRO-3" in said
     assert_took_two_steps(tmp_path / "run")
 

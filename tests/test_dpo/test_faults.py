@@ -7,7 +7,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import contextmanager, nullcontext, suppress
@@ -36,6 +35,7 @@ from dpo.settings.flags import parse_settings
 from dpo.settings.training import TrainSettings
 from models.recomputation import recomputable_layers
 from models.scorer import Scorer
+from tests import warm
 from tests.helpers import (
     ROOT,
     adapter_weights,
@@ -48,6 +48,7 @@ from tests.helpers import (
     ranked_rows,
     read_lines,
     run_process,
+    run_python,
     train,
     train_flags,
     write_rows,
@@ -85,10 +86,9 @@ def test_twenty_kills_change_no_bit(tiny_model, tmp_path, family, flags):
         return {"LORA_DPO_CACHE": str(tmp_path / f"cache of {name}"), "OMP_NUM_THREADS": "1"}
 
     script = Path(__file__).with_name("kill_at_random.py")
-    kills = json.loads(
-        run_process(sys.executable, script, *train_flags(**job), env=alone("run")).stdout.splitlines()[-1]
-    )
+    kills = json.loads(run_python(script, *train_flags(**job), env=alone("run")).stdout.splitlines()[-1])
     unbroken = train_flags(**job, output_dir=tmp_path / "unbroken")
+    # Not a fork, so that it also has another seed for Python's hashes.
     run_process(sys.executable, "-m", "dpo", "train", *unbroken, env=alone("unbroken"))
     assert len(kills) == 20
     assert any(kill["in_a_save"] for kill in kills)
@@ -102,7 +102,7 @@ def test_twenty_kills_change_no_bit(tiny_model, tmp_path, family, flags):
 
 
 def ranks_of(launcher):
-    return sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.environ().get("RANK", "0"))
+    return sorted(psutil.Process(launcher.pid).children(), key=lambda rank: rank.pid)
 
 
 @pytest.mark.parametrize(
@@ -123,8 +123,7 @@ def test_a_signal_through_the_launcher_saves_the_last_finished_step(
 ):
     run, count = tmp_path / "run", 1 if "single" in config else 2
     flags = train_flags(llama, data, **JOB | {"per_device_train_batch_size": 4 // count, "max_steps": 10**5})
-    with (tmp_path / "said").open("w") as said:
-        launcher = subprocess.Popen(launch_line(config, *flags), stderr=said, start_new_session=True)
+    launcher = warm.start(launch_line(config, *flags), tmp_path / "printed", tmp_path / "said")
     try:
         while not (run / "metrics.jsonl").exists():
             assert launcher.poll() is None, (tmp_path / "said").read_text()

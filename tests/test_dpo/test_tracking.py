@@ -1,12 +1,11 @@
 """metrics.jsonl, real offline wandb, and tensorboard."""
 
 import json
-import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import read_lines, run_process, train, train_flags
+from tests.helpers import read_lines, run_python, train, train_flags
 from tests.test_online.common import JOB, questions, rewards
 
 TRL_NAMES = {
@@ -47,7 +46,7 @@ def as_dict(items):
 
 def train_process(model, data, env, **changes):
     flags = train_flags(model, data, report_to="wandb", **changes)
-    return run_process(sys.executable, "-m", "dpo", "train", *flags, env=env, cwd=data.parent)
+    return run_python("-m", "dpo", "train", *flags, env=env, cwd=data.parent)
 
 
 def test_metrics_jsonl_has_the_contracts_names_and_means_over_logging_steps(llama, data, tmp_path):
@@ -125,9 +124,9 @@ def test_steps_taken_again_reappear_in_the_same_wandb_run(llama, data, tmp_path)
     )
     job = {"max_steps": 5, "loss_type": f"{tmp_path}/mine.py:frail", "token_budget": 999, "save_steps": 3}
     flags = train_flags(llama, data, report_to="wandb", **job)
-    run_process(sys.executable, "-m", "dpo", "train", *flags, env={"FRAIL": "1"}, status=130)
+    run_python("-m", "dpo", "train", *flags, env={"FRAIL": "1"}, status=130)
     (tmp_path / "run" / "wandb").rename(tmp_path / "wandb")
-    run_process(sys.executable, "-m", "dpo", "train", *flags)
+    run_python("-m", "dpo", "train", *flags)
 
     ids, steps = set(), []
     for records in map(wandb_records, (tmp_path, tmp_path / "run")):

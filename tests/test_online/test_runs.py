@@ -3,8 +3,6 @@
 import asyncio
 import json
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -19,6 +17,7 @@ from dpo.online.rollouts import Rollouts
 from dpo.saving.checkpoint_files import find_checkpoints
 from models.generation import sample
 from models.scorer import Scorer
+from tests import warm
 from tests.helpers import (
     DEVICES,
     adapter_weights,
@@ -195,12 +194,13 @@ def test_a_killed_run_resumes_exactly(llama, tmp_path):
         "bits": 4,
         "beta": 0.1,
     }
-    command = [sys.executable, "-m", "dpo", "train", *train_flags(llama, data, **job, max_steps=10**5)]
-    with subprocess.Popen(command) as process:
-        while not find_checkpoints(run):
-            assert process.poll() is None
-            time.sleep(0.02)
-        process.send_signal(signal.SIGKILL)
+    command = ["-m", "dpo", "train", *train_flags(llama, data, **job, max_steps=10**5)]
+    process = warm.start(command, *[tmp_path / "said"] * 2)
+    while not find_checkpoints(run):
+        assert process.poll() is None, (tmp_path / "said").read_text()
+        time.sleep(0.02)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL
     job["max_steps"] = max(find_checkpoints(run)) + 4
     assert train(llama, data, **job) == 0
     assert_is_the_unbroken_run(run, llama, data, **job)
