@@ -42,12 +42,8 @@ def repeats(dataset: Dataset) -> list[str]:
 
 
 def overlap(training: Dataset, held_out: Dataset) -> str:
-    trained, held = (dataset.column("link_keys").combine_chunks() for dataset in (training, held_out))
-    leaked = held.value_parent_indices().to_numpy()[
-        np.isin(held.flatten().to_numpy(), trained.flatten().to_numpy())
-    ]
     title = "Held-out rows whose media or text prompt is also trained on"
-    return _finding(title, held_out, held_out.usable[np.unique(leaked)].tolist())
+    return _finding(title, held_out, held_out.usable[held_out.linked_to(training.link_keys())].tolist())
 
 
 def length_bias(dataset: Dataset) -> str:

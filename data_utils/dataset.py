@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ class Dataset:
     encoder: Encoder | None
     index_file: Path
     needs: Needs = field(default_factory=Needs)
+    left_out: dict[int, str] = field(default_factory=dict)  # why, by record, for those that another set has
+    trained_rows: int = 0  # of an evaluated set: how many are trained on too, which was asked for
 
     @cached_property
     def problems(self) -> dict[int, str]:
@@ -54,7 +56,7 @@ class Dataset:
     @cached_property
     def usable(self) -> np.ndarray:
         """The record of each group."""
-        return self.rows[~np.isin(self.rows, [*self.problems, *self._values_of("dropped")])]
+        return self.rows[~np.isin(self.rows, [*self.problems, *self._values_of("dropped"), *self.left_out])]
 
     def __len__(self) -> int:
         return len(self.usable)
@@ -70,6 +72,24 @@ class Dataset:
     def column(self, name: str) -> pa.ChunkedArray:
         """A value per group."""
         return self.table[name].take(self.usable)
+
+    def only(self, chosen: np.ndarray) -> "Dataset":
+        """Given a truth value per group."""
+        return replace(self, rows=self.usable[chosen], left_out={})
+
+    def link_keys(self) -> np.ndarray:
+        """Of all its groups' media, and of the prompts that have none."""
+        return np.unique(self.column("link_keys").combine_chunks().flatten().to_numpy())
+
+    def linked_to(self, keys: np.ndarray) -> np.ndarray:
+        """Per group, whether it has any of these."""
+        own, found = self.column("link_keys").combine_chunks(), np.zeros(len(self), bool)
+        found[own.value_parent_indices().to_numpy()[np.isin(own.flatten().to_numpy(), keys)]] = True
+        return found
+
+    def too_long(self) -> dict[int, int]:
+        """By record, the length that would keep each row that was dropped for its length."""
+        return self._values_of("needed_length")
 
     def counts(self, indices: Sequence[int]) -> dict[str, int]:
         """The totals of these groups, by which a step's sums are divided."""
@@ -166,7 +186,7 @@ class Dataset:
 
     def _records_by_fate(self) -> dict[str, list[int]]:
         fates = defaultdict(list)
-        for record, reason in self._values_of("dropped").items():
+        for record, reason in (self._values_of("dropped") | self.left_out).items():
             fates[f"dropped because {reason}"].append(record)
         notes = self.column("notes").combine_chunks()
         noted = self.usable[notes.value_parent_indices().to_numpy()]
@@ -195,7 +215,7 @@ class Dataset:
         records = self.rows[pc.and_(raw, in_file_of_pairs).to_numpy()[self.rows]]
         return dict.fromkeys(records.tolist(), "no 'prompt', which the file's other rows have.")
 
-    def _values_of(self, name: str) -> dict[int, str]:
+    def _values_of(self, name: str) -> dict[int, Any]:
         records = self.rows[self.table[name].is_valid().to_numpy()[self.rows]]
         return dict(zip(records.tolist(), self.table[name].take(records).to_pylist(), strict=True))
 

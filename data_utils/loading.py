@@ -4,8 +4,11 @@ import json
 import logging
 import os
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import numpy as np
 
 from data_utils.cache import temporary_folder, warn_unwritable
 from data_utils.dataset import ROWS_LISTED, Dataset, Needs
@@ -24,6 +27,7 @@ from data_utils.tokens.encoding import Encoder
 log = logging.getLogger("lora_dpo")
 
 PROBLEMS_SHOWN = 50
+MOST_TOO_LONG = 0.1  # of the rows
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,16 @@ class Sources:
     selection: SelectionSettings
     main: list[Part]
     held_out: list[Part] | None
+    split: Selection = field(default_factory=Selection)  # how --eval_ratio is met
 
     @classmethod
-    def find(cls, settings: DataSettings, selection: SelectionSettings | None = None) -> "Sources":
+    def find(
+        cls,
+        settings: DataSettings,
+        selection: SelectionSettings | None = None,
+        outputs: Collection[Path] = (),
+    ) -> "Sources":
+        """A folder or a glob may take in the command's own earlier `outputs`, which are no data."""
         selection = selection or SelectionSettings()
         for flag in ("image_folder", "video_folder"):
             if (folder := getattr(settings, flag)) and not folder.is_dir():
@@ -46,7 +57,12 @@ class Sources:
             source = selection.eval_data_path or settings.data_path
             config = settings.dataset_config if source == settings.data_path else None
             held_out = find_parts(source, config, selection.eval_split)
+        main, held_out = _without(main, outputs), held_out and _without(held_out, outputs)
         return cls(settings, selection, main, held_out)
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(part.name) for part in self.main + (self.held_out or []) if part.dataset is None]
 
     def index(
         self, encoder: Encoder | None, needs: Needs | None = None, decode_video: bool = False
@@ -56,11 +72,38 @@ class Sources:
         examiner = Examiner(Reader(self.settings, self._picking(needs)), encoder, decode_video)
         main = Selection(wanted.max_train_samples)
         if wanted.eval_ratio:
-            main = Selection(wanted.max_train_samples, wanted.eval_ratio, wanted.max_eval_samples)
+            main = replace(self.split, most_kept=wanted.max_train_samples, eval_ratio=wanted.eval_ratio)
+            main = replace(main, most_held_out=wanted.max_eval_samples)
         datasets = self._index(self.main, main, examiner)
         if self.held_out:
             datasets += self._index(self.held_out, Selection(wanted.max_eval_samples), examiner)
-        return [replace(dataset, needs=needs) for dataset in datasets]
+        datasets = [replace(dataset, needs=needs) for dataset in datasets]
+        return self._kept_apart(*datasets, examiner=examiner) if self.held_out else datasets
+
+    def _kept_apart(self, training: Dataset, held_out: Dataset, *, examiner: Examiner) -> list[Dataset]:
+        """A row on both sides leaves training, unless that would leave nothing."""
+        keys = held_out.link_keys()
+        if self.selection.max_eval_samples:  # the rows that are not evaluated this time are held out too
+            known, seed = examiner.reader.known_columns, self.selection.seed
+            rows = (row for part in self.held_out or () for row in part.rows(known, seed))
+            keys = np.array([key for row in rows for key in examiner.plain.link_keys(*row)], np.int64)
+        leaked, seen = training.linked_to(keys), held_out.linked_to(training.link_keys())
+        if not (self.selection.allow_overlap or leaked.all()):
+            reason = "their prompt or media is held out (--allow_overlap keeps them)"
+            return [
+                replace(training, left_out=dict.fromkeys(training.usable[leaked].tolist(), reason)),
+                held_out,
+            ]
+        if not (self.selection.allow_overlap or seen.all() or self.held_out == self.main):
+            reason = "their prompt or media is trained on"
+            return [
+                training,
+                replace(held_out, left_out=dict.fromkeys(held_out.usable[seen].tolist(), reason)),
+            ]
+        name = (
+            f"{held_out.name} ({seen.sum():,} training rows, not held out)" if seen.any() else held_out.name
+        )
+        return [training, replace(held_out, name=name, trained_rows=int(seen.sum()))]
 
     def _picking(self, needs: Needs) -> Picking:
         wanted = self.selection
@@ -90,6 +133,11 @@ class Sources:
         for dataset in datasets:
             if not len(dataset.rows):
                 raise UserError(f"{dataset.name} has no rows.")
+            if (
+                len(dataset.too_long()) > MOST_TOO_LONG * len(dataset.rows)
+                and not self.settings.skip_long_rows
+            ):
+                raise UserError(self._too_long(dataset))
             if not dataset:
                 raise UserError("No usable rows. " + "\n".join(dataset.account()))
             if announce:
@@ -98,6 +146,21 @@ class Sources:
         if bad:
             log.warning(f"Skipping {len(bad):,} bad row(s). {listed} lists them with their causes.")
         return listed
+
+    def _too_long(self, dataset: Dataset) -> str:
+        needed, most = dataset.too_long(), self.settings.max_prompt_length
+        longest = max(needed.values())
+        prompt = max(dataset.table["prefix_length"].take(list(needed)).to_pylist())
+        flags = [f"--model_max_length {longest}"] * (longest > self.settings.model_max_length)
+        flags += [f"--max_prompt_length {prompt}"] * (prompt > (most or prompt))
+        ways = [f"{' '.join(flags)} keeps them."] if flags else []
+        if dataset.encoder and longest > (positions := dataset.encoder.max_positions or longest):
+            ways = [f"They need up to {longest:,} tokens, and the model reads {positions:,}."]
+        ways = ways or ["Raise --max_completion_length to keep them."]
+        ways += ["--truncation_mode keep_end cuts their questions."] * (not self.settings.truncation_mode)
+        ways += ["--skip_long_rows goes on without."] * bool(dataset)
+        head = f"{len(needed):,} of {len(dataset.rows):,} rows are too long. {' '.join(ways)}"
+        return "\n".join([head, *dataset.account()])
 
     def _check_mapped_columns(self, datasets: list[Dataset]) -> None:
         """Any one row may lack a picture or a system prompt, so a misspelt column shows only over all."""
@@ -108,6 +171,11 @@ class Sources:
                 raise UserError(
                     f"--columns names '{name}', but no row has it, or its layout does not use it."
                 )
+
+
+def _without(parts: list[Part], outputs: Collection[Path]) -> list[Part]:
+    """An output that is all of the data stays, to be refused as an input."""
+    return [part for part in parts if Path(part.name).resolve() not in outputs] or parts
 
 
 def _write_list(bad: list[tuple[Origin, str]], path: Path) -> Path:

@@ -72,6 +72,11 @@ class SourceSettings(BaseModel, title="data"):
     skip_bad_rows: bool = Field(
         False, description="Drop and list malformed rows and those with broken media."
     )
+    skip_long_rows: bool = Field(False, description="Go on even if over a tenth of the rows are too long.")
+    allow_empty_answers: bool = Field(False, description="Take rows whose best answer is empty.")
+    allow_literal_placeholders: bool = Field(
+        False, description="In rows without media, take <image> and <video> as text."
+    )
 
     _absolute = field_validator("data_path", mode="before")(_absolute_unless_on_hub)
 
@@ -134,8 +139,10 @@ class TokenSettings(BaseModel, title="templates and lengths"):
     model_max_length: int = Field(4096, ge=2, description="Most tokens in a prompt plus one answer.")
     max_prompt_length: int | None = Field(None, ge=1, description="Most tokens in a prompt, media included.")
     max_completion_length: int | None = Field(None, ge=1, description="Most tokens in an answer.")
-    truncation_mode: Literal["keep_end", "keep_start"] = Field(
-        "keep_end", description="Which part of a long prompt's text stays. Answers always keep their start."
+    truncation_mode: Literal["keep_end", "keep_start"] | None = Field(
+        None,
+        description="Cut a long question or system prompt, and keep this part. By default only earlier turns "
+        "are cut, and the row is left out if that is not enough.",
     )
 
     @field_validator("template")
@@ -189,7 +196,15 @@ class SelectionSettings(PairingSettings, title="subsets and held-out rows"):
     eval_split: str | None = Field(
         None, description="Held-out split of eval_data_path, or else of data_path."
     )
-    eval_ratio: float | None = Field(None, gt=0, lt=1, description="Share of data_path's rows to hold out.")
+    eval_ratio: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="Hold out about this share of data_path's rows, chosen by their content.",
+    )
+    allow_overlap: bool = Field(
+        False, description="Train also on rows whose prompt or media is in eval_data_path or eval_split."
+    )
     max_train_samples: int | None = Field(None, ge=1, description="Train on a random subset of this size.")
     max_eval_samples: int | None = Field(None, ge=1, description="Evaluate on a random subset of this size.")
     seed: int = Field(42, ge=0, lt=2**32, description="Seed of subsets, data order and the adapter's start.")
@@ -204,6 +219,8 @@ class SelectionSettings(PairingSettings, title="subsets and held-out rows"):
     def _one_kind_of_held_out_rows(self) -> Self:
         if self.eval_ratio and (self.eval_data_path or self.eval_split):
             raise ValueError("--eval_ratio cannot stand beside --eval_data_path or --eval_split. Keep one.")
+        if self.allow_overlap and not (self.eval_data_path or self.eval_split):
+            raise ValueError("--allow_overlap needs --eval_data_path or --eval_split.")
         if self.max_eval_samples and not self.holds_out:
             raise ValueError("--max_eval_samples needs --eval_data_path, --eval_split or --eval_ratio.")
         return self

@@ -33,7 +33,7 @@ Metrics: TypeAlias = dict[str, Any]
 
 
 def train(
-    model: Place,
+    model: Place | None,
     data: Data,
     output_dir: Place,
     *,
@@ -48,11 +48,13 @@ def train(
     given = {"model_name_or_path": model, "data_path": _path_of(data), "eval_data_path": _path_of(eval_data)}
     with _as_a_command():
         settings = from_keywords(TrainSettings, given | {"output_dir": output_dir}, flags)
-        train(settings, callback)
-    return list(map(json.loads, (settings.output_dir / METRICS).read_bytes().splitlines()))
+        folder = train(settings, callback)
+    return list(map(json.loads, (folder / METRICS).read_bytes().splitlines()))
 
 
-def score(model: Place, data: Data, *, adapter: Place | None = None, **flags: Any) -> list[dict[str, Any]]:
+def score(
+    model: Place | None, data: Data, *, adapter: Place | None = None, **flags: Any
+) -> list[dict[str, Any]]:
     """Per usable row: its number, and each answer's summed log-probability and count of scored tokens."""
     from dpo.commands.score import score
 
@@ -65,7 +67,7 @@ def score(model: Place, data: Data, *, adapter: Place | None = None, **flags: An
 
 def evaluate(
     model: Place | None = None, data: Data | None = None, *, adapter: Place | None = None, **flags: Any
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """The figures of `lora-dpo eval`. A run's adapter brings its model and its held-out rows."""
     from dpo.commands.evaluate import figures_of
 

@@ -1,5 +1,6 @@
 """The `lora-dpo` command. Heavy libraries load only after the flags have been checked."""
 
+import errno
 import gc
 import importlib
 import sys
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 
 from data_utils.errors import Stopped, UserError
 from dpo import __version__
-from dpo.console import reporting_to_stderr
+from dpo.console import printable, reporting_to_stderr
 from dpo.settings.answering import EvalSettings, GenerateSettings, SampleSettings
 from dpo.settings.commands import CheckSettings, DemoSettings, DoctorSettings, ReportSettings, ScoreSettings
 from dpo.settings.export import ExportSettings
@@ -45,27 +46,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _status_of(arguments: list[str]) -> int:
     try:
         _run(arguments)
+        sys.stdout.flush()
     except UserError as error:
-        print(f"lora-dpo: error: {error}", file=sys.stderr)
-        return 2
+        return _told(f"error: {error}", 2)
     except Stopped as stop:
-        print(f"lora-dpo: stopped: {stop.reason} The same command resumes the run.", file=sys.stderr)
-        return stop.status
+        return _told(f"stopped: {stop.reason} The same command resumes the run.", stop.status)
     except FloatingPointError as error:
-        print(f"lora-dpo: stopped: {error}", file=sys.stderr)
-        return 1
+        return _told(f"stopped: {error}", 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        return _told(f"stopped: {error}. Make room, and run the same command again.", 1)
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not imported here
             raise
-        print(f"lora-dpo: stopped: {OUT_OF_MEMORY}", file=sys.stderr)
-        return 1
+        return _told(f"stopped: {OUT_OF_MEMORY}", 1)
     except KeyboardInterrupt:
-        print(
-            "lora-dpo: interrupted. For train, sample and generate --output, the same command resumes.",
-            file=sys.stderr,
+        return _told(
+            "interrupted. The same command resumes train, score, eval, sample and generate --output.", 130
         )
-        return 130
     return 0
+
+
+def _told(message: str, status: int) -> int:
+    print(f"lora-dpo: {printable(message)}", file=sys.stderr)
+    return status
 
 
 def _run(arguments: list[str]) -> None:

@@ -2,12 +2,21 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any, TextIO
 
 from tqdm import tqdm
+
+# All that can steer a terminal, or reorder what it shows.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Escaped as in JSON, so that a line of JSON keeps its meaning."""
+    return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def log_to_stderr() -> None:
@@ -31,7 +40,7 @@ def reporting_to_stderr() -> Iterator[None]:
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + record.getMessage(), file=sys.stderr)
+        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
 
 
 class _Unfailing:

@@ -147,13 +147,13 @@ class Precomputed(Reference):
     scores: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, batch: Batch, logps: Tensor) -> None:
-        for group, scores in zip(batch.groups, _by_group(batch, logps), strict=True):
-            self.scores.setdefault(_key_of(group), scores.to("cpu", copy=True))
+        for group, scores in zip(batch.groups, by_group(batch, logps), strict=True):
+            self.scores.setdefault(group_key(group), scores.to("cpu", copy=True))
 
     def __call__(self, batch: Batch) -> Tensor:
-        if changed := next((group for group in batch.groups if _key_of(group) not in self.scores), None):
+        if changed := next((group for group in batch.groups if group_key(group) not in self.scores), None):
             raise UserError(f"{changed.origin}: its media changed after the reference model had scored it.")
-        scores = torch.cat([self.scores[_key_of(group)] for group in batch.groups])
+        scores = torch.cat([self.scores[group_key(group)] for group in batch.groups])
         return batch.laid_out(to_device(scores, batch.slots.device))
 
 
@@ -181,10 +181,10 @@ class Stored(Reference):
         return on_any_rank(has_miss) if self.in_lockstep else has_miss
 
     def __call__(self, batch: Batch) -> Tensor:
-        keys = [_key_of(group) for group in batch.groups]
+        keys = [group_key(group) for group in batch.groups]
         scores = [self.cache.get(key, batch.slots.device) for key in keys]
         if self._must_score(any(stored is None for stored in scores)):
-            new = _by_group(batch, self.reference(batch))
+            new = by_group(batch, self.reference(batch))
             for index in (index for index, stored in enumerate(scores) if stored is None):
                 scores[index] = new[index]
                 self.cache.put(keys[index], new[index])
@@ -196,13 +196,13 @@ class Stored(Reference):
             yield
 
 
-def _by_group(batch: Batch, logps: Tensor) -> tuple[Tensor, ...]:
+def by_group(batch: Batch, logps: Tensor) -> tuple[Tensor, ...]:
     """[G, K, L] -> each group's [scored tokens]"""
     counts = [sum(len(answer.scored) for answer in group.answers) for group in batch.groups]
     return logps.flatten().index_select(0, batch.slots).split(counts)
 
 
-def _key_of(group: EncodedGroup) -> str:
+def group_key(group: EncodedGroup) -> str:
     answers = [(answer.ids, answer.scored) for answer in group.answers]
     parts = group.prefix, answers, sorted(group.token_fields.items()), group.media_key
     return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, field_validator, model_validator
 
 from data_utils.settings import assignments
-from lora_utils import ADAPTER_CONFIG, LoraSettings
+from lora_utils import ADAPTER_CONFIG, AdapterError, LoraSettings, check_adapter
 from models.llava.layout import ASPECTS, DEFAULTS
 
 Forward = Literal["shared", "concatenated"]
@@ -76,19 +76,31 @@ class ArchitectureSettings(BaseModel, title="LLaVA models, and remote code"):
 
     @model_validator(mode="before")
     @classmethod
-    def _llavas_adapter_folders(cls, values: Any) -> Any:
-        """AMP keeps its adapter in a subfolder. A projector alone is no adapter, but a part of the model."""
+    def _from_the_adapters_folder(cls, values: Any) -> Any:
+        """It names its base. AMP keeps it in a subfolder. A projector alone is a part of the model."""
         if not (isinstance(values, dict) and values.get("adapter")):
             return values
-        folder = Path(os.path.expanduser(str(values["adapter"])))
-        if (folder / ADAPTER_CONFIG).exists():
-            return values
-        if (folder / "adapter_model" / ADAPTER_CONFIG).exists():
-            return values | {"adapter": folder / "adapter_model"}
-        if not (folder / PROJECTOR_FILE).exists():
-            return values
-        keys = assignments(values.get("llava_config", {}), None) | {"pretrain_mm_mlp_adapter": folder}
-        return values | {"adapter": None, "llava_config": keys}
+        given = Path(os.path.expanduser(str(values["adapter"])))
+        folder = next((f for f in (given, given / "adapter_model") if (f / ADAPTER_CONFIG).exists()), None)
+        if folder is None and (given / PROJECTOR_FILE).exists():
+            keys = assignments(values.get("llava_config", {}), None) | {"pretrain_mm_mlp_adapter": given}
+            return values | {"adapter": None, "llava_config": keys}
+        values = values | {"adapter": folder or given}
+        model = cls.model_fields.get("model_name_or_path")
+        if model and model.is_required() and not values.get("model_name_or_path"):
+            values["model_name_or_path"] = _base_of(values["adapter"])
+        return values
+
+
+def _base_of(adapter: Path) -> str:
+    try:
+        name = check_adapter(adapter).get("base_model_name_or_path")
+    except AdapterError as error:
+        raise ValueError(f"--adapter {adapter} {error}") from None
+    if not name or (os.path.isabs(name) and not os.path.isdir(name)):
+        where = f"was trained on {name}, which is not there" if name else "names no base model"
+        raise ValueError(f"--adapter {adapter} {where}. Set --model_name_or_path.")
+    return name
 
 
 def _llava_value(key: str, value: Any) -> Any:
@@ -108,7 +120,7 @@ def _llava_value(key: str, value: Any) -> Any:
 
 class ModelSettings(ArchitectureSettings, title="model"):
     model_name_or_path: ModelName = Field(
-        description="Hub name or folder of a causal or image-text-to-text model."
+        description="Hub name or folder of a causal or image-text-to-text model. --adapter brings its own."
     )
     bits: Literal[4, 8, 16, 32] = Field(4, description="Bits per weight of the frozen language model.")
     quant_type: Literal["nf4", "fp4"] = Field("nf4", description="The 4-bit number format.")

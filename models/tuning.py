@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -30,6 +31,8 @@ from models.loading import reads_pictures
 from models.parts import largest_modules_of, part_finder, stock_model_of, trained_by_part
 from models.quantised import is_quantised, quantised_layers, stored_quantisation
 from models.settings import LANGUAGE, Part, TuningSettings
+
+PROVENANCE_KEY, PROVENANCE_FILE = "lora_dpo", "provenance.json"
 
 
 def make_trainable(model: PreTrainedModel, settings: TuningSettings) -> Any:
@@ -176,7 +179,7 @@ def is_saved(name: str, model: Any) -> bool:
     return of_adapter or not is_adapted(model) or model.holds_embeddings
 
 
-def save_trained(model: Any, folder: Path, state: dict[str, Any] | None = None) -> None:
+def save_trained(model: Any, folder: Path, state: dict[str, Any] | None = None, provenance: str = "") -> None:
     """As PEFT or transformers would, but each file whole or not at all, and no card over a user's README."""
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as aside:
         model.save_pretrained(
@@ -184,12 +187,22 @@ def save_trained(model: Any, folder: Path, state: dict[str, Any] | None = None) 
             state_dict=state,
             **({"save_embedding_layers": model.holds_embeddings} if is_adapted(model) else {}),
         )
+        if provenance and is_adapted(model):
+            with_provenance(Path(aside, ADAPTER_WEIGHTS), Path(aside, ADAPTER_WEIGHTS), provenance)
+        elif provenance:
+            Path(aside, PROVENANCE_FILE).write_text(provenance)
         for name, content in getattr(model, "extra_files", {}).items() if is_adapted(model) else ():
             Path(aside, name).write_bytes(content)
         for path in Path(aside).iterdir():
             if path.name != "README.md":
                 path.chmod(folder.stat().st_mode & 0o666)  # safetensors would let the owner alone read it
                 path.replace(folder / path.name)
+
+
+def with_provenance(weights: Path, target: Path, provenance: str) -> None:
+    """In the file's header, which PEFT passes over, so that it survives copying PEFT's two files."""
+    tensors = safetensors.torch.load(weights.read_bytes())
+    safetensors.torch.save_file(tensors, target, {"format": "pt", PROVENANCE_KEY: provenance})
 
 
 def holds_trained_weights(folder: Path) -> bool:

@@ -1,15 +1,16 @@
 """What the index holds about a row, and how it is found out."""
 
-import hashlib
 import json
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from data_utils.errors import RowError
 from data_utils.groups import KINDS, UNSCORED, Group, Media, Origin
+from data_utils.indexing.keys import PlainReader, key_of, media_key, text_key
 from data_utils.media.paths import stamp, with_media_found
 from data_utils.media.pictures import picture_size
 from data_utils.media.video import read_clip
@@ -18,8 +19,11 @@ from data_utils.tokens.encoding import Encoder
 from data_utils.tokens.placeholders import as_parts, placed_prompt
 
 HAS_PICTURES, HAS_VIDEO = 1, 2
-HASHED_BYTES = 2**20
-HASHED_JSON = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
+LONE_PLACEHOLDER = (
+    "the prompt has <{0}>, but the row gives no {0}. Name its column with --columns {0}=NAME, or if that is "
+    "just text, set --allow_literal_placeholders."
+)
+EMPTY_BEST = "its best answer is empty. To teach saying nothing, set --allow_empty_answers."
 SCHEMA = pa.schema(
     {
         "file": pa.string(),
@@ -38,6 +42,7 @@ SCHEMA = pa.schema(
         # Lengths are in tokens, or in characters where there is no model.
         "prefix_length": pa.int32(),
         "media_length": pa.int32(),  # the part of it that pictures and video take
+        "needed_length": pa.int32(),  # of a row that is dropped for its length
         "answer_lengths": pa.list_(pa.int32()),
         "scored_tokens": pa.list_(pa.int32()),
         "ranks": pa.list_(pa.int16()),
@@ -60,6 +65,10 @@ class Examiner:
     encoder: Encoder | None
     decode_video: bool = False
 
+    @cached_property
+    def plain(self) -> PlainReader:
+        return PlainReader(self.reader)
+
     def batch(self, rows: list[tuple[Origin, Any, bool]]) -> pa.RecordBatch:
         """Rows as (origin, content, whether it is held out)."""
         return pa.RecordBatch.from_pylist([self._record(*row) for row in rows], SCHEMA)
@@ -69,7 +78,10 @@ class Examiner:
         group = None
         try:
             group = self.reader.read(origin, content)
-            return record | {"layout": group.layout} | self.examine(group)
+            record |= {"layout": group.layout} | self.examine(group)
+            if self.plain.differs and not group.media:
+                record["link_keys"] = self.plain.link_keys(origin, content)
+            return record
         except RowError as error:
             # A row with media is kept, so that it can be tried again: the fault may lie in another file.
             kept = pack_group(group) if group and group.media else {}
@@ -89,25 +101,34 @@ class Examiner:
             record["stamps"] = [stamp(path) for path in record["paths"]]
             record["kinds"] = sum({HAS_VIDEO if m.kind == "video" else HAS_PICTURES for m in group.media})
             record["notes"] += self._check_media(group)
-        elif any(f"<{kind}>" in str(message["content"]) for message in group.prompt for kind in KINDS):
+        elif lone := [k for k in KINDS for message in group.prompt if f"<{k}>" in str(message["content"])]:
+            if not settings.allow_literal_placeholders:
+                raise RowError(LONE_PLACEHOLDER.format(lone[0]))
             record["notes"].append("have a placeholder but no media")
-        media_keys = [key_of(_content_key(media)) for media in group.media]
+        media_keys = list(map(media_key, group.media))
         record["prompt_key"], record["label"] = key_of(group.prompt, group.tools, media_keys), group.label
         record["link_keys"] = media_keys or [text_key(group)]
         record["was_paired"] = group.was_paired
         record["by_score"], record["raw_scores"] = group.scores is not None, group.raw_scores
-        if not all(answer[-1]["content"].strip() or answer[-1].get("tool_calls") for answer in group.answers):
+        empty = [
+            not (answer[-1]["content"].strip() or answer[-1].get("tool_calls")) for answer in group.answers
+        ]
+        if any(empty):
             record["notes"].append("have an empty answer")
         lengths = self._token_lengths(group, self.encoder) if self.encoder else _character_lengths(group)
         record |= lengths | {"notes": record["notes"] + lengths.get("notes", [])}
         if len(answer_keys) > 1 and len(set(answer_keys)) == 1:
-            record["dropped"] = "the answers are equal"
+            record |= {"dropped": "the answers are equal", "needed_length": None}
         elif len(answer_keys) > 1 and not any(group.ranks):
             record["dropped"] = "the scores are equal"
         elif self.reader.picking.human_only and group.known.get("human_or_machine"):
             record["dropped"] = "a machine wrote the question, and DyME's data leaves those out"
         elif group.label is False and self.reader.picking.best_only:
             record["dropped"] = "the answer is labelled bad, and this loss imitates answers"
+        elif any(empty[: group.ranks.count(0)]) and not (
+            group.label is False or settings.allow_empty_answers
+        ):
+            raise RowError(EMPTY_BEST)
         return record if record.get("dropped") else record | pack_group(group)
 
     def _check_media(self, group: Group) -> list[str]:
@@ -132,22 +153,8 @@ class Examiner:
             "scored_tokens": [len(answer.turns) - answer.turns.count(UNSCORED) for answer in tokens.answers],
             "notes": tokens.notes,
             "dropped": tokens.unusable,
+            "needed_length": tokens.needed_length,
         }
-
-
-def key_of(*values: Any) -> int:
-    try:
-        text = HASHED_JSON.encode(values).encode()
-    except TypeError:
-        raise RowError("it holds an object whose keys are not all strings.") from None
-    except UnicodeEncodeError:
-        raise RowError("its text holds half of a surrogate pair, such as a lone \\ud83d.") from None
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
-
-
-def text_key(group: Group) -> int:
-    """Equal for the same questions, whatever the system prompt."""
-    return key_of([message["content"] for message in group.prompt if message["role"] != "system"])
 
 
 def pack_group(group: Group) -> Record:
@@ -193,16 +200,3 @@ def _character_lengths(group: Group) -> Record:
     ]
     prefix = length(placed_prompt(group))
     return {"prefix_length": prefix, "media_length": 0, "answer_lengths": answers, "scored_tokens": scored}
-
-
-def _content_key(media: Media) -> list[Any]:
-    """By size and first megabyte, so that it is the same wherever the media lies."""
-    if isinstance(media.source, bytes):
-        return [len(media.source), hashlib.sha256(media.source[:HASHED_BYTES]).hexdigest()]
-    try:
-        if os.path.isdir(media.source):
-            return sorted([entry.name, entry.stat().st_size] for entry in os.scandir(media.source))
-        with open(media.source, "rb") as file:
-            return [os.path.getsize(media.source), hashlib.sha256(file.read(HASHED_BYTES)).hexdigest()]
-    except OSError as error:
-        raise RowError(f"cannot read {media}: {error.strerror}.") from None

@@ -1,17 +1,14 @@
-"""Which rows to train on and which to hold out. No media is opened to decide it."""
+"""Which rows to train on and which to hold out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from data_utils.errors import RowError, UserError
-from data_utils.groups import Group, Origin
-from data_utils.indexing.records import text_key
-from data_utils.media.paths import places_of
+from data_utils.errors import UserError
+from data_utils.groups import Origin
+from data_utils.indexing.keys import PlainReader, key_of
 from data_utils.ordering import shuffled
-from data_utils.reading.picking import Picking
 from data_utils.reading.reader import Reader
 
 Rows = Callable[[], Iterable[tuple[Origin, Any]]]
@@ -24,11 +21,12 @@ class Selection:
     eval_ratio: float | None = None
     most_held_out: int | None = None
     seed: int = 0
+    held_out_keys: frozenset[int] | None = None  # those that a run has recorded, in place of a new split
 
     def roles(self, rows: Rows, reader: Reader) -> bytearray | None:
         """SKIPPED, KEPT or HELD_OUT for each row, or None if all are kept."""
         if self.eval_ratio:
-            roles = self._split(_families(rows, reader), self.eval_ratio)
+            roles = bytearray(HELD_OUT if held else KEPT for held in self.split(rows, PlainReader(reader)))
         elif self.most_kept:
             roles = bytearray(KEPT for _ in rows())
         else:
@@ -39,33 +37,29 @@ class Selection:
                 roles[index] = SKIPPED
         return roles
 
-    def _split(self, families: list[int], ratio: float) -> bytearray:
-        """Whole families, in random order, for as long as each brings the count nearer to the ratio."""
-        sizes = Counter(families)
-        if len(sizes) == 1:
+    def split(self, rows: Rows, reader: PlainReader) -> list[bool]:
+        """Whether each row is held out. A family's own content decides, so other rows may come and go."""
+        keys = [reader.link_keys(*row) for row in rows()]
+        if self.held_out_keys is not None:
+            return [bool(own) and self.held_out_keys.issuperset(own) for own in keys]
+        families = families_of(keys)
+        sizes = Counter(family for family in families if keys[family])  # indexing reports the others
+        if len(sizes) == 1 and sizes.total() == len(keys):
             raise UserError("--eval_ratio cannot split rows that all share one prompt or its media.")
-        names, wanted, count, held_out = list(sizes), ratio * len(families), 0, set()
-        for name in (names[index] for index in shuffled(len(names), f"{self.seed}:split")):
-            if count + sizes[name] / 2 <= wanted and count + sizes[name] < len(families):
-                held_out.add(name)
-                count += sizes[name]
-        held_out = held_out or set(sorted(names, key=sizes.__getitem__)[:1])
-        return bytearray(HELD_OUT if family in held_out else KEPT for family in families)
+        draws = {
+            family: key_of(self.seed, keys[family][0]) % 2**53 / 2**53
+            for family, size in sizes.items()
+            if 2 * size <= len(keys)
+        }
+        by_draw = sorted(draws, key=draws.__getitem__)
+        count = sum(draw < (self.eval_ratio or 0) for draw in draws.values())
+        held_out = set(by_draw[: max(1, min(count, len(sizes) - 1))])  # neither side may be empty
+        return [family in held_out for family in families]
 
 
-def _families(rows: Rows, reader: Reader) -> list[int]:
-    """Per row, a number that it has in common with all rows linked to it by media or by a text prompt."""
-    parents: list[int] = []
-    first_with: dict[int, int] = {}
-    # Whatever a loss or a command asks of the rows, all must find the same split.
-    plain = reader.settings.model_copy(update=dict.fromkeys(("layout", "num_levels", "question_template")))
-    readers = Reader(plain, Picking()), Reader(plain, Picking(samples=1))
-
-    def read(origin: Origin, content: Any) -> Group:
-        for lenient in readers:
-            with suppress(RowError):
-                return lenient.read(origin, content)
-        return reader.read(origin, content)
+def families_of(keys: Sequence[Sequence[int]]) -> list[int]:
+    """Per row, the first of all rows that are linked to it by keys in common."""
+    parents, first_with = list(range(len(keys))), dict[int, int]()
 
     def root(index: int) -> int:
         while parents[index] != index:
@@ -73,17 +67,8 @@ def _families(rows: Rows, reader: Reader) -> list[int]:
             index = parents[index]
         return index
 
-    for index, (origin, content) in enumerate(rows()):
-        parents.append(index)
-        try:
-            group = read(origin, content)
-            sources = [
-                [m.source] if isinstance(m.source, bytes) else places_of(m, origin.file, reader.settings)
-                for m in group.media
-            ]
-            keys = [hash(source) for places in sources for source in places] or [text_key(group)]
-        except RowError:
-            continue  # indexing reports it
-        for key in keys:
-            parents[root(index)] = root(first_with.setdefault(key, index))
+    for index, own in enumerate(keys):
+        for key in own:
+            first, later = sorted((root(index), root(first_with.setdefault(key, index))))
+            parents[later] = first
     return [root(index) for index in range(len(parents))]

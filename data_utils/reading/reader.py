@@ -74,7 +74,7 @@ class Reader:
         group = Group(
             origin,
             prompt,
-            reading.answers,
+            reading.answers if self.picking.samples else _with_cut_answers_marked(row, reading.answers),
             media,
             scores=reading.scores,
             label=reading.label,
@@ -141,6 +141,21 @@ def _recognise(row: Row) -> str:
             "prompt=NAME,chosen=NAME,rejected=NAME, or convert it to a list of responses with scores."
         )
     return found[0]
+
+
+def _with_cut_answers_marked(row: Row, answers: list[list[Message]]) -> list[list[Message]]:
+    """By `finished`, as sample and generate write it, or by a server's `finish_reason`."""
+    name = row.first("finished", "finish_reason", "finish_reasons")
+    values = unpacked(row.peek(name))
+    values = values if isinstance(values, list) else [values]
+    if not row.has(name) or len(values) != len(answers):
+        return answers
+    row.take(name)
+    cut = [str(value).strip().lower() in ("false", "0", "0.0", "length", "max_tokens") for value in values]
+    return [
+        [*answer[:-1], answer[-1] | {"finished": False}] if is_cut and answer else answer
+        for answer, is_cut in zip(answers, cut, strict=True)
+    ]
 
 
 def _history(value: Any) -> list[Message]:

@@ -17,6 +17,7 @@ from data_utils.tokens.rendering import Rendered, generation_prompt, left_out, r
 from data_utils.tokens.shortening import Shortener
 
 TOKEN_FIELDS = ("token_type_ids", "mm_token_type_ids")
+CUT_EQUAL = "the answers are equal after truncation"
 MOST_WORDS_IN_A_TOKEN = 8  # bounds the search for a prompt's cut
 
 
@@ -30,6 +31,7 @@ class TextTokens:
     context: str  # the text before the best answer, which the processor expands
     notes: list[str]  # what was cut or left out
     unusable: str | None = None  # why nothing can be learned from it
+    needed_length: int | None = None  # that would keep it whole, if its length is why
 
 
 class Encoder:
@@ -40,7 +42,8 @@ class Encoder:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.chat = Chat(processor, settings)
         self.media = MediaProcessor(processor, settings, self.chat.media_tokens)
-        self.shortener = Shortener(self.chat, keep_end=settings.truncation_mode == "keep_end")
+        self.shortener = Shortener(self.chat, keep_end=settings.truncation_mode != "keep_start")
+        self.max_positions = max_positions
         self.max_length = min(settings.model_max_length, max_positions or settings.model_max_length)
         bos = self.tokenizer.bos_token_id
         self.bos = [bos] if settings.add_bos_token and self.tokenizer("a")["input_ids"][:1] == [bos] else []
@@ -68,7 +71,10 @@ class Encoder:
         return twin
 
     def tokenize(self, group: Group) -> TextTokens:
-        """The prompt's text gives way first, down to half of the room. Then the answers lose their ends."""
+        """The prompt's text gives way first, down to half of the room. Then the answers lose their ends.
+
+        Without its question or its system prompt a row teaches something else, so those go only if asked.
+        """
         added = self._media_tokens_added(group)
         rendered = render(self.chat, group)
         self._check_placeholders(group, rendered)
@@ -82,13 +88,16 @@ class Encoder:
         most = min(self.settings.max_prompt_length or self.max_length, self.max_length - 1)
         if prompt_length > min(most, self.max_length - longest):
             shorter = self._shortened(group, added, longest, most)
-            if shorter is None:
-                return self._no_room(prompt_length, most, notes)
+            if isinstance(shorter, str):
+                return TextTokens([], [], prompt_length, "", notes, shorter, prompt_length + longest)
             if shorter.prompt != group.prompt:
                 notes.append("have their prompt cut")
                 rendered = render(self.chat, shorter)
                 rows = self._tokenize_rows(rendered)
-        return self._split(group, rows, added, rendered[0].context, notes)
+        tokens = self._split(group, rows, added, rendered[0].context, notes)
+        return (
+            replace(tokens, needed_length=prompt_length + longest) if tokens.unusable == CUT_EQUAL else tokens
+        )
 
     def encode(self, group: Group) -> EncodedGroup:
         text = self.tokenize(group)
@@ -107,17 +116,24 @@ class Encoder:
         """The tokens by which the model ends an answer."""
         return [ids[0] for ids in self._ids([self.chat.end_marker, self.chat.eos], False) if len(ids) == 1]
 
-    def save_processor(self, folder: Path) -> None:
-        """With the picture bounds, system prompt and template variables that training used."""
-        owner = self.chat.owner
-        if owner is None:
-            self.processor.save_pretrained(folder)
-            return
-        original, owner.chat_template = owner.chat_template, self.chat.with_options_built_in()
+    def save_processor(self, folder: Path, with_video: bool) -> None:
+        """With the media bounds, system prompt and template variables that training used."""
+        processor = copy(self.processor)
+        if with_video and "video" in self.media.kinds:
+            processor.video_processor = self.media.video_processor_as_sampled()
+        owner = processor if self.chat.owner is self.processor else self.chat.owner
+        original = None if owner is None else owner.chat_template
         try:
-            self.processor.save_pretrained(folder)
+            if owner is not None:
+                owner.chat_template = self.chat.with_options_built_in()
+            processor.save_pretrained(folder)
+        except Exception as error:
+            if type(error) is not Exception:  # which is how the tokenizer's Rust code tells of a full disk
+                raise
+            raise OSError(str(error)) from None
         finally:
-            owner.chat_template = original
+            if owner is not None:
+                owner.chat_template = original
 
     def _tokenize_rows(self, rendered: list[Rendered]) -> list[tuple[list[int], list[int]]]:
         """Per answer, its whole row's ids, and the token where each turn starts and ends.
@@ -131,8 +147,8 @@ class Encoder:
             (ids[row[-1]], [_common_length(ids[row[-1]], ids[text]) for text in row]) for row in beginnings
         ]
 
-    def _shortened(self, group: Group, added: int, longest_answer: int, most: int) -> Group | None:
-        """The group with as much of its prompt's text as fits, or None if nothing would."""
+    def _shortened(self, group: Group, added: int, longest_answer: int, most: int) -> Group | str:
+        """The group with as much of its prompt's text as fits, or why it has to be left out."""
         total = self.shortener.words(group)
 
         def length_without(words: int) -> int:
@@ -145,7 +161,9 @@ class Encoder:
         cuts = range(max(0, total - MOST_WORDS_IN_A_TOKEN * budget), total + 1)
         fitting = bisect_left(cuts, True, key=lambda words: length_without(words) <= budget)
         if fixed > budget or (total and cuts[fitting] == total):
-            return None
+            return f"media and template alone fill the prompt's limit of {most} tokens"
+        if not self.settings.truncation_mode and cuts[fitting] > self.shortener.words_of_history(group):
+            return "the question or the system prompt would be cut"
         return self.shortener.without(group, cuts[fitting])
 
     def _split(
@@ -173,7 +191,7 @@ class Encoder:
             score = group.raw_scores[index] if group.raw_scores else None
             answers.append(EncodedAnswer(ids[shared : len(turns)], turns[shared:], rank, score, group.label))
         equal = len(answers) > 1 and all(answer.ids == answers[0].ids for answer in answers)
-        unusable = "the answers are equal" + " after truncation" * cut if equal else None
+        unusable = (CUT_EQUAL if cut else "the answers are equal") if equal else None
         return TextTokens(
             rows[0][0][:shared],
             answers,
@@ -213,12 +231,6 @@ class Encoder:
         placeholders = "".join(self.chat.media_tokens[media.kind] for media in group.media)
         return (
             self.media.length_of_media(group) - len(self._ids([placeholders], False)[0]) if group.media else 0
-        )
-
-    @staticmethod
-    def _no_room(length: int, most: int, notes: list[str]) -> TextTokens:
-        return TextTokens(
-            [], [], length, "", notes, f"media and template alone fill the prompt's limit of {most} tokens"
         )
 
     def _check_placeholders(self, group: Group, rendered: list[Rendered]) -> None:

@@ -2,12 +2,14 @@
 
 import hashlib
 import logging
+from copy import copy
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from data_utils import limits
 from data_utils.errors import RowError, first_line
 from data_utils.groups import Group
 from data_utils.media.pictures import Size, bounded_size, load_picture, picture_size
@@ -61,6 +63,23 @@ class MediaProcessor:
         pictures = [picture.resize(self._given_size(picture.size)) for picture in pictures]
         clips = [read_clip(media, self.settings, decode=True) for media in group.media_of("video")]
         return self._run(text, pictures, clips)
+
+    def video_processor_as_sampled(self) -> Any:
+        """We sample frames ourselves. This copy samples by the same rate and bound, if its kind can."""
+        own, most, rate = (
+            copy(self.processor.video_processor),
+            self.settings.frames_upbound,
+            self.settings.video_fps,
+        )
+        if getattr(own, "max_frames", None):  # Qwen-VL's kind
+            own.max_frames, own.fps = most or limits.SAMPLED_FRAMES, rate
+            own.min_frames = min(getattr(own, "min_frames", 1), own.max_frames)
+        elif own.num_frames and own.fps:  # SmolVLM's, whose num_frames is a bound
+            own.num_frames, own.fps = most or limits.SAMPLED_FRAMES, rate
+        else:  # the others take either a count or a rate
+            own.num_frames, own.fps = (most, None) if most else (None, rate)
+        own.do_sample_frames = True
+        return own
 
     def _given_size(self, size: Size) -> Size:
         return bounded_size(size, self.longest_edge, self.settings.max_pixels)

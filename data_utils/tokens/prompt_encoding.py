@@ -36,8 +36,8 @@ class PromptEncoder(Encoder):
         (ids,), notes = self._ids([prompt.text], prompt.needs_bos), list[str]()
         if len(ids) + added > most:
             shorter = self._shortened(group, added, self.room, most)
-            if shorter is None:
-                return self._no_room(len(ids) + added, most, notes)
+            if isinstance(shorter, str):
+                return TextTokens([], [], len(ids) + added, "", notes, shorter, len(ids) + added + self.room)
             prompt, notes = generation_prompt(self.chat, shorter), ["have their prompt cut"]
             (ids,) = self._ids([prompt.text], prompt.needs_bos)
         blanks = [EncodedAnswer([0] * self.room, [0] * self.room)] * len(group.answers)

@@ -33,7 +33,7 @@ def render(chat: Chat, group: Group) -> list[Rendered]:
             raise RowError("an answer of several turns needs a chat template.")
         blank = " " * (group.written_as == "transcript")
         texts = [
-            prompt + blank + _without_end_marker(chat, a[0]["content"]) + chat.end_marker
+            prompt + blank + _without_end_marker(chat, a[0]["content"]) + chat.end_marker * _is_finished(a)
             for a in group.answers
         ]
         return [Rendered(text, [(len(prompt), len(text))], needs_bos=True) for text in texts]
@@ -52,7 +52,7 @@ def render(chat: Chat, group: Group) -> list[Rendered]:
             stand_ins = chat.apply_all(
                 [[*messages, *answer[:i], ANSWER, *answer[i + 1 :]] for i in turns], tools
             )
-        rows.append(_with_context(_locate_turns(chat, text, stand_ins), asked))
+        rows.append(_with_context(_locate_turns(chat, text, stand_ins, _is_finished(answer)), asked))
     return rows
 
 
@@ -108,7 +108,7 @@ def _as_written(chat: Chat, group: Group) -> str | None:
     return placed_text(group, "\n\n".join([*system, prompt]), chat.media_tokens)
 
 
-def _locate_turns(chat: Chat, text: str, stand_ins: list[str]) -> Rendered:
+def _locate_turns(chat: Chat, text: str, stand_ins: list[str], is_finished: bool) -> Rendered:
     """Each of `stand_ins` is the same chat with one turn swapped for a stand-in. The difference is the turn.
 
     Rendering ever longer beginnings would not do: templates may rewrite earlier turns.
@@ -123,7 +123,7 @@ def _locate_turns(chat: Chat, text: str, stand_ins: list[str]) -> Rendered:
         marker = chat.marker_at(text, end)
         if number == len(stand_ins):
             # Some templates (LLaVA-1.5's) write no end marker, yet the model must learn to stop.
-            marker = marker or chat.eos
+            marker = (marker or chat.eos) * is_finished
             text = text[:end] + marker
         turns.append((start, end + len(marker)))
     return Rendered(text, turns, needs_bos=chat.multimodal)
@@ -141,6 +141,11 @@ def _with_context(row: Rendered, asked: str) -> Rendered:
     return Rendered(
         asked + row.text[len(context) :], [(a + shift, b + shift) for a, b in row.turns], row.needs_bos
     )
+
+
+def _is_finished(answer: list[Message]) -> bool:
+    """With an end marker, an answer that was cut off would teach the model to stop in mid-sentence."""
+    return answer[-1].get("finished") is not False
 
 
 def _common_start(text: str, other: str) -> int:

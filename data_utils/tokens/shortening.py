@@ -26,11 +26,14 @@ class Shortener:
         """How many could be cut."""
         return sum(map(self._words_in, group.prompt))
 
+    def words_of_history(self, group: Group) -> int:
+        return sum(self._words_in(group.prompt[index]) for index in _history(group))
+
     def without(self, group: Group, words: int) -> Group:
         """History goes first, then most of a long question, then the system prompt, and the question last."""
         prompt, question = list(group.prompt), len(group.prompt) - 1
         system = [0] if question and prompt[0]["role"] == "system" else []
-        history = list(range(len(system), question))[:: 1 if self.keep_end else -1]
+        history = range(len(system), question)[:: 1 if self.keep_end else -1]
         order = [
             *((index, 0) for index in history),
             (question, QUESTION_WORDS),
@@ -68,3 +71,9 @@ class Shortener:
                 words -= cut
             parts[index] = {"type": "text", "text": "".join(pieces)}
         return {**message, "content": parts[0]["text"] if isinstance(message["content"], str) else parts}
+
+
+def _history(group: Group) -> range:
+    """The turns between the system prompt and the last question. Tools may have answered since."""
+    roles = [message["role"] for message in group.prompt]
+    return range(roles[0] == "system", max((i for i, role in enumerate(roles) if role == "user"), default=0))

@@ -3,70 +3,73 @@
 import json
 import os
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from data_utils import audit
 from data_utils.dataset import Dataset, Needs
 from data_utils.groups import KINDS, UNSCORED, Group
-from data_utils.loading import Sources
 from data_utils.tokens.encoding import Encoder
 from data_utils.tokens.placeholders import as_string, placed_prompt
-from dpo.saving.storage import check_output_file, replacing
+from dpo.console import printable
+from dpo.saving.outputs import Output, sources_beside
 from dpo.settings.commands import CheckSettings
 
 SHOWN_CHARACTERS = 1200
 
 
 def check(settings: CheckSettings) -> None:
-    sources = Sources.find(settings, settings)
-    if settings.dump:
-        check_output_file(settings.dump, "--dump", '{"prompt": [', sources)
-    encoder = None
+    outputs = [Output(settings.dump, "check", "--dump", settings.overwrite)] if settings.dump else []
+    sources, encoder = sources_beside(outputs, settings, settings), None
     if settings.model_name_or_path:
-        from dpo.preparing.backbone import load_encoder  # without a model, torch is never imported
+        # Without a model, torch is never imported.
+        from dpo.preparing.as_trained import as_trained, provenance_of
+        from dpo.preparing.backbone import load_encoder
 
-        _, encoder = load_encoder(settings.model_name_or_path, settings)
+        settings = as_trained(settings, provenance_of(settings))
+        sources = replace(sources, settings=settings)
+        _, encoder = load_encoder(str(settings.model_name_or_path), settings)
     needs = Needs(samples=1, human_only=True) if settings.layout == "question" else Needs()
     datasets = sources.index(encoder, needs, decode_video=True)
     for dataset in datasets:
-        print("\n".join(dataset.account()))
+        print(printable("\n".join(dataset.account())))
         if dataset and not dataset.needs.samples:  # whose answers are yet to be written
             findings = *audit.length_histograms(dataset), *audit.repeats(dataset), audit.length_bias(dataset)
-            print(*findings, "", sep="\n")
+            print(*map(printable, findings), "", sep="\n")
     if len(datasets) == 2 and all(datasets):
-        print(audit.overlap(*datasets), end="\n\n")
+        print(printable(audit.overlap(*datasets)), end="\n\n")
     if datasets[0]:
         print(_example(datasets[0]))
     sources.accept(datasets, announce=False)
-    if settings.dump:
-        _dump(datasets[0], settings.dump)
+    for output in outputs:
+        with output.locked():
+            output.write_lines(_dumped(datasets[0]))
 
 
-def _dump(dataset: Dataset, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        for index in range(len(dataset)):
-            group = dataset.group(index)
-            line = {"prompt": placed_prompt(group), "answers": group.answers}
-            media = {f"{kind}s": [str(item) for item in group.media_of(kind)] or None for kind in KINDS}
-            extras: dict[str, Any] = media | {
-                "scores": group.scores,
-                "margin": raw[0] - raw[1] if (raw := group.raw_scores) and not group.scores else None,
-                "label": group.label,
-                "tools": group.tools,
-            }
-            print(
-                json.dumps(line | {k: v for k, v in extras.items() if v is not None}, ensure_ascii=False),
-                file=file,
-            )
+def _dumped(dataset: Dataset) -> Iterator[str]:
+    for index in range(len(dataset)):
+        group = dataset.group(index)
+        line = {"prompt": placed_prompt(group), "answers": group.answers}
+        media = {f"{kind}s": [str(item) for item in group.media_of(kind)] or None for kind in KINDS}
+        extras: dict[str, Any] = media | {
+            "scores": group.scores,
+            "margin": raw[0] - raw[1] if (raw := group.raw_scores) and not group.scores else None,
+            "label": group.label,
+            "tools": group.tools,
+        }
+        yield json.dumps(line | {k: v for k, v in extras.items() if v is not None}, ensure_ascii=False) + "\n"
 
 
 def _example(dataset: Dataset) -> str:
     group = dataset.group(0)
     prompt, answers = _as_tokens(group, dataset.encoder) if dataset.encoder else _as_messages(group)
-    lines = [f"{group.origin}, with what is scored {_marked('like this')}:", "Prompt:", _shortened(prompt)]
+    lines = [
+        f"{printable(str(group.origin))}, with what is scored {_marked('like this')}:",
+        "Prompt:",
+        _shortened(prompt),
+    ]
     for number, pieces in enumerate([] if dataset.needs.samples else answers, start=1):
         shown = "".join(_marked(_shortened(text)) if scored else _shortened(text) for text, scored in pieces)
         lines += [f"Answer {number}:", shown]
@@ -107,6 +110,6 @@ def _marked(text: str) -> str:
 
 
 def _shortened(text: str) -> str:
-    text = text.replace("\x1b", "\\x1b")  # the data must not steer the terminal
+    text = printable(text)
     half = SHOWN_CHARACTERS // 2
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

@@ -18,6 +18,7 @@ from dpo.commands.train import complete_run, prepare_run
 from dpo.launch import join_ranks
 from dpo.loop import Run
 from dpo.saving.output_dir import METRICS
+from dpo.saving.outputs import Output
 from dpo.saving.storage import check_writable
 from dpo.settings.commands import DemoSettings
 from dpo.settings.training import TrainSettings
@@ -47,9 +48,13 @@ def demo(settings: DemoSettings) -> None:
     folder = settings.output_dir / f"seed-{settings.seed}"
     check_writable(folder, "--output_dir")
     draws = random.Random(settings.seed)
+    data = Output(folder / "data", "demo", "--output_dir", is_folder=True)
+    with data.locked(), data.staging() as new:
+        write_parts(new, "train", TRAINING_PARTS, draws)
+        write_parts(new, "held_out", HELD_OUT_PARTS, draws)
     files = {
-        "data_path": write_parts(folder / "data", "train", TRAINING_PARTS, draws),
-        "eval_data_path": write_parts(folder / "data", "held_out", HELD_OUT_PARTS, draws),
+        "data_path": folder / "data" / "train.jsonl",
+        "eval_data_path": folder / "data" / "held_out.jsonl",
         "output_dir": folder / "run",
     }
     training = TrainSettings.model_validate(

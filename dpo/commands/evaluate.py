@@ -1,34 +1,38 @@
-"""`lora-dpo eval`: all the figures that the rows allow, under the names that a run's evaluation has."""
+"""`lora-dpo eval`: all the figures that the rows allow, under the names that a run's evaluation has.
+
+Those of rows that the model was trained on begin with trained_, and not with eval_.
+"""
 
 import gc
 import json
 import logging
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from data_utils.cache import cache_folder, temporary_folder
 from data_utils.dataset import Needs
 from data_utils.errors import RowError, UserError
 from data_utils.groups import Group
+from data_utils.indexing.selection import Selection
 from data_utils.loading import Sources
 from data_utils.reading.picking import Picking
 from data_utils.reading.reader import Reader
-from data_utils.settings import DataSettings
-from dpo.inference.answerer import PROMPTS, Answerer
-from dpo.inference.preferences import interval, preference_metrics
-from dpo.inference.run_behind import are_its_own_rows, as_a_run
+from dpo.console import printable
+from dpo.inference.generated import Generating
+from dpo.inference.preferences import preference_metrics
+from dpo.inference.run_behind import Evaluated
 from dpo.preparing.composing import compose
-from dpo.rewards import asking
-from dpo.rewards.judge import Judge, stop_if_mostly_failed
-from dpo.rewards.rewarding import BY_JUDGE, Answered, Rewards, relaxed_accuracies, reward_metrics
-from dpo.saving.output_dir import read_run_config
-from dpo.saving.storage import check_output_file, replacing
+from dpo.rewards.judge import Judge
+from dpo.rewards.rewarding import BY_JUDGE, Rewards
+from dpo.saving.journal import key_of
+from dpo.saving.outputs import Output, sources_beside
 from dpo.settings.answering import EvalSettings
+from dpo.settings.flags import with_values
 from dpo.settings.online import JudgeSettings
 from dpo.settings.training import TrainSettings
-from models.generation import Sampling
 
 log = logging.getLogger("lora_dpo")
 
@@ -36,20 +40,24 @@ ROWS_SEEN = 20  # to tell what kind of rows a source has
 
 
 def evaluate(settings: EvalSettings) -> None:
-    print(json.dumps(figures_of(settings), indent=2))
+    figures_of(settings, show=True)
 
 
-def figures_of(settings: EvalSettings) -> dict[str, float]:
-    folder = settings.adapter or Path(settings.model_name_or_path)
-    trained = folder if read_run_config(folder) else None
-    run, has_reference = as_a_run(settings, trained), bool(trained or settings.adapter)
-    sources, is_repeat = Sources.find(run, run), are_its_own_rows(settings, trained)
-    if settings.output:
-        check_output_file(settings.output, "--output", '{\n  "eval_', sources)
+def figures_of(settings: EvalSettings, show: bool = False) -> dict[str, Any]:
+    """They are shown before they are written, so that a full disk does not lose them."""
+    model = Evaluated.of(settings)
+    run, outputs = model.run, _outputs(settings)
+    sources = sources_beside(outputs, run, run, [settings.adapter, settings.model_name_or_path])
+    if model.held_out is not None:
+        sources = replace(sources, split=Selection(held_out_keys=frozenset(model.held_out.tolist())))
     prompts, rows = _first_rows(sources, Picking(samples=1)), _first_rows(sources, Picking())
-    if run.is_online and not (is_repeat or settings.loss_type) and any(len(g.answers) > 1 for g in rows):
-        return figures_of(settings.model_copy(update={"loss_type": ["sigmoid"]}))
-    if settings.judge_url and not (has_reference or {*BY_JUDGE} & {*(settings.reward or ())}):
+    if (
+        run.is_online
+        and not (model.is_repeat or settings.loss_type)
+        and any(len(g.answers) > 1 for g in rows)
+    ):
+        return figures_of(with_values(settings, {"loss_type": ["sigmoid"]}), show)
+    if settings.judge_url and not (model.opponent or {*BY_JUDGE} & {*(settings.reward or ())}):
         raise UserError("The judge compares a model with its reference. Give --adapter, or --reward judge.")
     rewards, rows = _rewards_of(settings, run), [] if run.is_online else rows
     judge = rewards.judge if rewards else Judge.reached(settings) if settings.judge_url else None
@@ -59,25 +67,50 @@ def figures_of(settings: EvalSettings) -> dict[str, float]:
             "The rows have prompts alone, so nothing can be measured. Add an 'answer' or ranked answers, "
             "name them with --columns, or give --reward or --judge_url."
         )
-    figures: dict[str, float] = {}
-    if not writes or (rows and _have_a_loss(rows, compose(run).needs)):
-        figures = preference_metrics(run.model_copy(update={"question_template": None}), trained)
-        gc.collect()
-        if not has_reference:
-            figures = {
-                name: value for name, value in figures.items() if not name.startswith(("rewards/", "loss"))
-            }
-    if writes:
-        needs = Needs(samples=1, columns=rewards.columns if rewards else ())
-        if rewards and run.is_online and is_repeat:
-            needs = rewards.needs_in_training(run.loss_type[0], 1)
-        figures |= _by_generation(settings, run, sources, needs, rewards, judge if has_reference else None)
-    figures = {f"eval_{name}": value for name, value in figures.items()}
-    if settings.output:
-        settings.output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(settings.output) as file:
-            print(json.dumps(figures, indent=2), file=file)
+    figures: dict[str, Any] = {}
+    with ExitStack() as locks:
+        for output in outputs[:1]:
+            locks.enter_context(output.locked())
+        if not writes or (rows and _have_a_loss(rows, compose(run).needs)):
+            figures = preference_metrics(model, sources)
+            gc.collect()
+        if writes:
+            answers = outputs[1] if outputs else _in_the_cache(settings)
+            journal = locks.enter_context(answers.locked())
+            journal.is_needed = False
+            generating = Generating(model, sources, rewards, judge if model.opponent else None, journal)
+            figures |= generating.metrics()
+        is_compared = any(
+            "rewards/margins" in name or "win_rate" in name or "ref_" in name for name in figures
+        )
+        figures |= {"model": model.name} | ({"compared_with": model.opponent} if is_compared else {})
+        text = json.dumps(figures, indent=2)
+        if show:
+            print(printable(text), flush=True)
+        for output in outputs[:1]:
+            output.write_lines([text, "\n"])
+        if writes:
+            answers.write_lines(generating.lines())
+            journal.discard()
+            log.info(f"The answers are in {answers.path}")
     return figures
+
+
+def _outputs(settings: EvalSettings) -> list[Output]:
+    """The figures, and the answers."""
+    paths = [settings.output, settings.output.with_suffix(".answers.jsonl")] if settings.output else []
+    return [Output(path, "eval", overwrite=settings.overwrite) for path in paths]
+
+
+def _in_the_cache(settings: EvalSettings) -> Output:
+    """In a folder that the same command finds again."""
+    try:
+        folder = cache_folder("answers")
+    except OSError:
+        folder = temporary_folder()
+    return Output(
+        Path(folder, key_of(settings.model_dump()), "answers.jsonl"), "eval", "the answers in", True
+    )
 
 
 def _have_a_loss(rows: list[Group], needs: Needs) -> bool:
@@ -109,52 +142,3 @@ def _first_rows(sources: Sources, picking: Picking) -> list[Group]:
             with suppress(RowError):
                 groups.append(reader.read(origin, content))
     return groups
-
-
-def _by_generation(
-    settings: EvalSettings,
-    run: TrainSettings,
-    sources: Sources,
-    needs: Needs,
-    rewards: Rewards | None,
-    judge: Judge | None,
-) -> dict[str, float]:
-    asked = run.model_dump(include=set(DataSettings.model_fields)) | {"layout": None, "num_levels": None}
-    policy = settings.model_copy(update=asked)
-    batch = _greedy_answers(policy, sources, needs)
-    figures: dict[str, float] = {"rows": len(batch)}
-    if right := relaxed_accuracies(batch):
-        figures |= {"accuracy": fmean(right)} | interval("accuracy", right)
-    if rewards:
-        rewards.give(batch)
-    if rewards and rewards.judge:
-        stop_if_mostly_failed(rewards.judge.take_counts(), rewards.judge.last_fault)
-    figures |= reward_metrics(batch)
-    if judge:
-        start: dict[str, Any] = {"model_name_or_path": run.model_name_or_path, "adapter": run.adapter}
-        if run.has_separate_reference:
-            start = {"model_name_or_path": run.ref_model_name_or_path, "adapter": None}
-        figures |= _win_rate(judge, batch, _greedy_answers(policy.model_copy(update=start), sources), run)
-    return figures
-
-
-def _greedy_answers(settings: EvalSettings, sources: Sources, needs: Needs = PROMPTS) -> list[Answered]:
-    answerer = Answerer.inspect(settings, sources, needs)
-    with answerer.loaded():
-        return list(answerer.answers(Sampling(settings.most_tokens)))
-
-
-def _win_rate(
-    judge: Judge, ours: list[Answered], theirs: list[Answered], run: TrainSettings
-) -> dict[str, float]:
-    """A tie, and an answer that is the reference's own, count a half."""
-    others = {answered.group.origin: answered.texts[0] for answered in theirs}
-    pairs = [(a.group, (a.texts[0], others[a.group.origin])) for a in ours if a.group.origin in others]
-    differing = [(group, texts) for group, texts in pairs if texts[0] != texts[1]]
-    verdicts = asking.compare(
-        judge, [group for group, _ in differing], [texts for _, texts in differing], run
-    )
-    if 2 * verdicts.count(None) > len(verdicts):
-        raise UserError(f"The judge failed on most rows, with: {judge.last_fault}")
-    wins = [verdict for verdict in verdicts if verdict is not None] + [0.5] * (len(pairs) - len(differing))
-    return {"win_rate": fmean(wins), **interval("win_rate", wins), "judge/failed_rows": verdicts.count(None)}

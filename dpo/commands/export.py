@@ -12,24 +12,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig
 
-from data_utils.errors import UserError, first_line
+from data_utils.errors import UserError
 from data_utils.groups import EncodedGroup
+from data_utils.hashing import content_of
+from data_utils.settings import MediaSettings
 from dpo.launch import device_of, join_ranks
+from dpo.preparing.as_trained import INPUTS, check_base, settings_in_training
 from dpo.preparing.backbone import Backbone, inspect_model
-from dpo.preparing.identity import content_of
-from dpo.preparing.provenance import check_base, settings_in_training
-from dpo.saving.output_dir import read_run_config
+from dpo.preparing.blueprint import inspect_adapter
+from dpo.saving.outputs import Output
+from dpo.saving.provenance import EXPORT_RECORD, Provenance, of_another_trainer, read_provenance
 from dpo.saving.storage import FORMAT_VERSION, check_version
 from dpo.settings.export import ExportSettings
 from dpo.settings.hub import HubSettings
 from dpo.shipping.drift import drift_of, end_marker, recording_peaks, rows_to_compare, token_logps
-from dpo.shipping.export_dir import check_place, staging
 from dpo.shipping.model_card import model_card
-from dpo.shipping.publishing import CARD, EXPORT_RECORD, check_access, upload
+from dpo.shipping.publishing import CARD, check_access, upload
 from lora_utils import ADAPTER_WEIGHTS, AdapterError, adapter_weights_in
 from models.describing import describe
 from models.files import read_tensors
@@ -39,13 +40,13 @@ from models.loading import load_model, skeleton_of
 from models.merging import Merge
 from models.settings import ModelSettings
 from models.shards import write_model
+from models.tuning import PROVENANCE_FILE
 from models.widening import widen
 
 log = logging.getLogger("lora_dpo")
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CPU = torch.device("cpu")
-MOST_DRIFT = 0.05
 MOST_IN_FP16 = torch.finfo(torch.float16).max / 2  # other rows may reach further than the few that are scored
 NOT_STOCK = "transformers has no class for this LLaVA layout, so only lora-dpo loads the model."
 
@@ -77,22 +78,20 @@ def export(settings: ExportSettings) -> Exported:
     log.info(f"The merged model is in {result.folder}. {_summary(result)}")
     if result.drift is None:
         log.warning("The adapter changes no score there, so it may have learnt nothing.")
-    elif result.drift > MOST_DRIFT:
-        remedy = (
-            "Serve the adapter beside its base" if result.dtype == "fp32" else "Set --dtype fp32 to keep it"
-        )
-        log.warning(f"That is over {MOST_DRIFT:.0%}: the export has lost part of the update. {remedy}.")
     return replace(result, hub_model_id=upload(settings, result.folder))
 
 
 @torch.no_grad()
 def _export(asked: ExportSettings, device: torch.device) -> Exported:
-    trained, output = settings_in_training(asked), asked.output.resolve()
+    found = read_provenance(asked.adapter)
+    trained, output = settings_in_training(asked, found), Output(asked.output, "export", is_folder=True)
+    inspect_adapter(trained)
+    output.check([asked.adapter, trained.model_name_or_path])
     request = _fingerprint(asked)
-    if asked.push_to_hub and not asked.overwrite and (earlier := _earlier_export(output, request)):
+    if asked.push_to_hub and not asked.overwrite and (earlier := _earlier_export(output.path, request)):
         return earlier  # only its upload is left to do
-    inputs = (asked.adapter, trained.model_name_or_path, trained.data_path, trained.image_folder)
-    check_place(output, asked.overwrite, [Path(path) for path in inputs if path and Path(path).is_absolute()])
+    if output.holds_files() and not asked.overwrite:
+        raise UserError(f"{output.path} exists. Choose another --output, or set --overwrite to replace it.")
     # Nothing here computes in bf16, so a card without it need not refuse a run that did.
     base = replace(inspect_model(trained, CPU if trained.bf16 else device), device=device)
     if adapter_weights_in(asked.adapter).name == ADAPTER_WEIGHTS:
@@ -102,29 +101,46 @@ def _export(asked: ExportSettings, device: torch.device) -> Exported:
     stored_as = _stored_dtype(base)
     check_base(base, asked.adapter)
     groups, rows = rows_to_compare(trained, base.encoder)
-    try:
-        with staging(output) as folder:
-            dtype, drift = _merge_and_measure(base, stored_as, asked, groups, folder)
-            result = Exported(output, dtype, drift, rows)
-            _write_records(result, base, asked.adapter, request, folder)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write --output {output}: {first_line(error)}. Make room there.") from None
+    with output.locked(), output.staging() as folder:
+        with_video = bool(found and found.has_video) or _bounds_video(trained)
+        dtype, drift = _merge_and_measure(base, stored_as, asked, groups, with_video, folder)
+        if (drift or 0) > asked.max_drift:
+            way_out = "Serve the adapter beside its base" if dtype == "fp32" else "Set --dtype auto"
+            raise UserError(
+                f"In {dtype}, the export would lose {drift:.1%} of the update, so it is not written. "
+                f"{way_out}, or raise --max_drift."
+            )
+        result = Exported(output.path, dtype, drift, rows)
+        _write_records(result, base, found, request, folder)
     return result
 
 
+def _bounds_video(settings: MediaSettings) -> bool:
+    names = {"frames_upbound", "video_fps"}
+    return settings.model_dump(include=names) != MediaSettings().model_dump(include=names)
+
+
 def _merge_and_measure(
-    base: Backbone, stored_as: torch.dtype, asked: ExportSettings, groups: list[EncodedGroup], folder: Path
+    base: Backbone,
+    stored_as: torch.dtype,
+    asked: ExportSettings,
+    groups: list[EncodedGroup],
+    with_video: bool,
+    folder: Path,
 ) -> tuple[str, float | None]:
     dtype: str = asked.dtype
     while True:
-        written = _merge(_load_live(base, stored_as, asked.adapter), base, groups, dtype, folder)
+        base.encoder.save_processor(folder, with_video)
+        written = _merge(
+            _load_live(base, stored_as, asked.adapter), base, groups, dtype, asked.max_drift, folder
+        )
         _free_models()
         merged = token_logps(_reload(folder, base, DTYPES[written.dtype]), groups, "the export")
         _free_models()
         if not merged.isfinite().all():
             raise UserError(f"The export's scores are not finite in {written.dtype}. Set another --dtype.")
         drift = drift_of(merged, written.live, written.reference)
-        if asked.dtype != "auto" or written.dtype == "fp32" or (drift or 0) <= MOST_DRIFT:
+        if asked.dtype != "auto" or written.dtype == "fp32" or (drift or 0) <= asked.max_drift:
             return written.dtype, drift
         log.info(f"{written.dtype} drifts by {drift:.1%}. Merging again in {written.finer}.")
         dtype = written.finer
@@ -147,7 +163,9 @@ def _load_live(base: Backbone, stored_as: torch.dtype, adapter: Path) -> Any:
     return live
 
 
-def _merge(live: Any, base: Backbone, groups: list[EncodedGroup], dtype: str, folder: Path) -> _Written:
+def _merge(
+    live: Any, base: Backbone, groups: list[EncodedGroup], dtype: str, max_drift: float, folder: Path
+) -> _Written:
     with recording_peaks(live) as peaks:
         with_adapter = token_logps(live, groups, "the adapter")
     if not with_adapter.isfinite().all():
@@ -157,14 +175,13 @@ def _merge(live: Any, base: Backbone, groups: list[EncodedGroup], dtype: str, fo
     overflows = base.config.model_type in OVERFLOW_IN_FP16 or max(peaks) > MOST_IN_FP16
     merge, finer = Merge.of(live, skeleton_of(base.config)), "fp32" if overflows else "fp16"
     if dtype == "auto":
-        dtype = "bf16" if merge.rounding_error(torch.bfloat16) <= MOST_DRIFT / 2 else finer
+        dtype = "bf16" if merge.rounding_error(torch.bfloat16) <= max_drift / 2 else finer
         if dtype != "bf16":
             log.info(
                 f"Taking {dtype}: bf16 is too coarse for this update{', and fp16 overflows' * overflows}."
             )
     elif dtype == "fp16" and overflows:
-        log.warning("This model overflows when it computes in fp16. Load the export in fp32.")
-    base.encoder.save_processor(folder)
+        raise UserError("This model overflows in fp16, in which servers would then run it. Set --dtype auto.")
     _generation_config(merge.base, base).to_json_file(folder / "generation_config.json")
     write_model(merge, DTYPES[dtype], folder)
     return _Written(dtype, finer if dtype == "bf16" else "fp32", with_adapter, without)
@@ -205,15 +222,25 @@ def _summary(result: Exported) -> str:
     )
 
 
-def _write_records(result: Exported, base: Backbone, adapter: Path, request: str, folder: Path) -> None:
+def _write_records(
+    result: Exported, base: Backbone, found: Provenance | None, request: str, folder: Path
+) -> None:
     bits = base.settings.bits
     into = f"the base's weights as {bits}-bit quantisation left them" if bits <= 8 else "the base's weights"
     notes = [f"A LoRA adapter, merged into {into}. {_summary(result)}"]
     if base.config.model_type == "lora_dpo_llava":
         log.warning(NOT_STOCK)
         notes.append(NOT_STOCK)
-    card = model_card(base.model.name, read_run_config(adapter) or {}, "transformers", notes)
+    card = model_card(base.model.name, found, "transformers", notes)
     (folder / CARD).write_text(card, encoding="utf-8")
+    # What the flags have changed is how this model must be run.
+    as_merged = {
+        name: value for name, value in base.settings.model_dump(mode="json").items() if name in INPUTS
+    }
+    merged = of_another_trainer(result.dtype)
+    if found:
+        merged = replace(found, settings=found.settings | as_merged, merged_as=result.dtype).without_paths()
+    (folder / PROVENANCE_FILE).write_text(merged.to_json())
     record = {"format_version": FORMAT_VERSION, "request": request, "dtype": result.dtype}
     record |= {"drift": result.drift, "measured_on": result.measured_on}
     (folder / EXPORT_RECORD).write_text(json.dumps(record, indent=2))

@@ -1,20 +1,18 @@
 """`lora-dpo generate`: a model's answers, with its adapter and without."""
 
 import logging
-import sys
-import tempfile
+from collections.abc import Iterator
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 from data_utils.cache import temporary_folder
-from data_utils.dataset import Dataset
-from data_utils.loading import Sources
 from data_utils.writing import json_line, prompt_fields
+from dpo.console import printable
 from dpo.inference.answerer import Answerer
-from dpo.inference.progress import journal_beside, key_of, record, unanswered
+from dpo.inference.progress import Answers, take_up_work_file
+from dpo.preparing.as_trained import as_trained, provenance_of
 from dpo.saving.journal import Journal
-from dpo.saving.storage import check_output_file, replacing
+from dpo.saving.outputs import Output, sources_beside
 from dpo.settings.answering import GenerateSettings
 from models.generation import Sampling
 
@@ -24,49 +22,51 @@ WITH, WITHOUT = "generated", "generated_without_adapter"
 
 
 def generate(settings: GenerateSettings) -> None:
+    settings = as_trained(settings, provenance_of(settings))
     if settings.prompt:
         row = {"prompt": settings.prompt, "images": settings.image, "videos": settings.video}
         (path := temporary_folder() / "prompt.jsonl").write_text(json_line(row), encoding="utf-8")
         settings = settings.model_copy(update={"data_path": str(path)})
-    sources = Sources.find(settings)
-    if settings.output:
-        check_output_file(settings.output, "--output", '{"generated": ', sources)
-    answerer = Answerer.inspect(settings, sources)
+    output = Output(settings.output, "generate", overwrite=settings.overwrite) if settings.output else None
+    answerer = Answerer.inspect(settings, sources_beside([output] if output else [], settings))
     sampling = Sampling(settings.most_tokens, 1, settings.temperature, settings.top_p)
-    dataset, writers = answerer.dataset, [WITH, WITHOUT] if settings.adapter else [WITH]
-    output = settings.output or Path(tempfile.mkdtemp(dir=temporary_folder()), "printed")
-    journal = journal_beside(output, [answerer])
-    with answerer.loaded() as model:
-        for writer in writers:
-            with model.disable_adapter() if writer == WITHOUT else nullcontext():
-                record(writer, answerer, sampling, unanswered(writer, dataset, journal), journal)
-    lines = [_line(dataset, index, writers, journal) for index in range(len(dataset))]
-    if cut := sum(not line["finished"] for line in lines):
-        log.warning(f"{cut} answer(s) were cut at --max_completion_length {settings.most_tokens}.")
-    _write(lines, settings)
-    journal.path.unlink()
+    if settings.adapter:
+        log.info(
+            f"The answers without the adapter are those of its bare base, {settings.model_name_or_path}."
+        )
+    with output.locked() if output else nullcontext(Journal(None)) as journal:
+        writers = [WITH, WITHOUT] if settings.adapter else [WITH]
+        answers = [Answers(answerer, sampling, journal, writer) for writer in writers]
+        if output:
+            take_up_work_file(output.path, answers)
+        with answerer.loaded() as model:
+            for own in answers:
+                with model.disable_adapter() if own.writer == WITHOUT else nullcontext():
+                    own.complete()
+        if cut := sum(not answered.finished[0] for answered in answers[0]):
+            log.warning(f"{cut} answer(s) were cut at --max_completion_length {settings.most_tokens}.")
+        if output:
+            output.write_lines(map(json_line, _lines(answers)))
+            journal.discard()
+            log.info(f"Wrote {len(answerer.dataset)} line(s) to {settings.output}")
+    for line in () if output else _lines(answers):
+        print(printable(_shown(line, settings)))
 
 
-def _line(dataset: Dataset, index: int, writers: list[str], journal: Journal) -> dict[str, Any]:
-    group = dataset.group(index)
-    entries = {writer: journal.entries[key_of(writer, dataset, index)] for writer in writers}
-    own = {writer: texts[0] for writer, (texts, _, _) in entries.items()}
-    own |= {"finished": entries[WITH][2][0], "row": group.origin.row}
-    own |= {"file": group.origin.file} if dataset.has_several_files else {}
-    # A column of the user's that has one of our names is kept beside it.
-    kept = {f"source_{name}" if name in own else name: value for name, value in group.columns.items()}
-    return own | prompt_fields(group) | kept
+def _lines(answers: list[Answers]) -> Iterator[dict[str, Any]]:
+    """One at a time, since each may hold its images."""
+    for row in zip(*answers, strict=True):
+        group, own = row[0].group, {str(by.writer): a.texts[0] for by, a in zip(answers, row, strict=True)}
+        line: dict[str, Any] = own | {"finished": row[0].finished[0], "row": group.origin.row}
+        line |= {"file": group.origin.file} if answers[0].answerer.dataset.has_several_files else {}
+        # A column of the user's that has one of our names is kept beside it.
+        kept = {f"source_{name}" if name in line else name: value for name, value in group.columns.items()}
+        yield line | prompt_fields(group) | kept
 
 
-def _write(lines: list[dict[str, Any]], settings: GenerateSettings) -> None:
-    if settings.output:
-        settings.output.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(settings.output) as file:
-            file.writelines(map(json_line, lines))
-        log.info(f"Wrote {len(lines)} line(s) to {settings.output}")
-    elif not settings.prompt:
-        sys.stdout.writelines(map(json_line, lines))
-    elif settings.adapter:
-        print("With the adapter:\n{generated}\n\nWithout it:\n{generated_without_adapter}".format(**lines[0]))
-    else:
-        print(lines[0]["generated"])
+def _shown(line: dict[str, Any], settings: GenerateSettings) -> str:
+    if not settings.prompt:
+        return json_line(line).rstrip("\n")
+    return (
+        f"With the adapter:\n{line[WITH]}\n\nWithout it:\n{line[WITHOUT]}" if settings.adapter else line[WITH]
+    )

@@ -9,87 +9,91 @@ from tqdm.auto import tqdm
 
 from data_utils.dataset import Needs
 from data_utils.errors import UserError
-from data_utils.loading import Sources
+from data_utils.hashing import content_of
 from data_utils.settings import SelectionSettings
 from data_utils.writing import json_line, prompt_fields
 from dpo.inference.answerer import Answerer
-from dpo.inference.progress import journal_beside, key_of, record, unanswered
-from dpo.preparing.identity import content_of
+from dpo.inference.progress import Answers, take_up_work_file
+from dpo.preparing.as_trained import ARCHITECTURE, INHERITED, as_trained, provenance_of
 from dpo.rewards.judge import stop_if_mostly_failed
 from dpo.rewards.reward_model import inspect_reward_model, load_reward_model
 from dpo.rewards.rewarding import BY_JUDGE, Answered, Rewards
-from dpo.saving.journal import Journal
-from dpo.saving.storage import check_output_file, replacing
-from dpo.settings.answering import OF_A_RUN, SampleSettings, stored_run
+from dpo.saving.journal import Journal, key_of
+from dpo.saving.outputs import Output, sources_beside
+from dpo.saving.provenance import read_provenance
+from dpo.settings.answering import SampleSettings
 from dpo.settings.flags import validated
-from dpo.settings.online import JudgeSettings
-from lora_utils import ADAPTER_CONFIG, AdapterError, check_adapter
+from lora_utils import ADAPTER_CONFIG
 from models.files import weight_files
 from models.generation import Sampling
 
 log = logging.getLogger("lora_dpo")
 
 REWARDED_AT_ONCE = 16  # prompts
-# The answers do not depend on these, so they may change while the command is unfinished.
-OF_RANKING = {"reward", "reward_weights", "reward_model", *JudgeSettings.model_fields}
+OF_THE_QUESTION = {"system_prompt", "question_template", "max_completion_length"}  # all models get the same
 
 
 def sample(settings: SampleSettings) -> None:
-    sources = Sources.find(
-        settings, SelectionSettings(max_train_samples=settings.max_samples, seed=settings.seed)
-    )
-    check_output_file(settings.output, "--output", '{"responses": ', sources)
+    output = Output(settings.output, "sample", overwrite=settings.overwrite)
+    selection = SelectionSettings(max_train_samples=settings.max_samples, seed=settings.seed)
+    sources = sources_beside([output], settings, selection, [settings.reward_model, *settings.other_models])
     rewards = Rewards.of(settings) if settings.reward else None
     if settings.reward_model:
         inspect_reward_model(settings.reward_model)
-    writers = [settings, *(_as_other_model(settings, name) for name in settings.other_models)]
+    given, settings = settings, as_trained(settings, provenance_of(settings))
+    writers = [settings, *(_as_other_model(given, settings, name) for name in settings.other_models)]
     needs = Needs(samples=1, columns=rewards.columns if rewards else ())
     answerers = [Answerer.inspect(writer, sources, needs) for writer in writers]
     if settings.reward_model and answerers[0].dataset.all_sizes.media.any():
-        log.warning("--reward_model reads the text alone, and never sees the media. --reward judge does.")
-    journal = journal_beside(settings.output, answerers, OF_RANKING)
+        raise UserError(
+            "--reward_model reads text alone, so it cannot rank answers about images or video. "
+            "Use --reward judge, which sees them."
+        )
     sampling = Sampling(settings.most_tokens, settings.num_generations, settings.temperature, settings.top_p)
-    for number, answerer in enumerate(answerers):
-        if left := unanswered(number, answerer.dataset, journal):
-            with answerer.loaded():
-                record(number, answerer, sampling, left, journal)
-    batch = _collected(answerers, journal)
-    _reward(list(batch.values()), rewards, settings)
-    if settings.reward_model:
-        _add_reward_model(batch, settings, answerers[0], journal)
-    names = [str(writer.adapter or writer.model_name_or_path) for writer in writers]
-    by_answer = [name for name in names for _ in range(settings.num_generations)]
-    _write(list(batch.values()), by_answer, settings.output)
+    with output.locked() as journal:  # which stays, so that other rewards can rank the same answers
+        answers = [Answers(answerer, sampling, journal, number) for number, answerer in enumerate(answerers)]
+        take_up_work_file(output.path, answers)
+        for own in answers:
+            own.load_and_complete()
+        batch = _collected(answers)
+        _reward(list(batch.values()), rewards, settings)
+        if settings.reward_model:
+            _add_reward_model(batch, settings, answerers[0], journal)
+        names = [str(writer.adapter or writer.model_name_or_path) for writer in writers]
+        _write(
+            list(batch.values()), [name for name in names for _ in range(settings.num_generations)], output
+        )
 
 
-def _as_other_model(settings: SampleSettings, name: str) -> SampleSettings:
+def _as_other_model(given: SampleSettings, first: SampleSettings, name: str) -> SampleSettings:
     """With the flags that say what to ask, and its own way of being loaded and asked."""
-    own: dict[str, Any] = {"model_name_or_path": name}
-    if Path(name, ADAPTER_CONFIG).exists():
-        try:
-            own = {
-                "adapter": name,
-                "model_name_or_path": check_adapter(Path(name))["base_model_name_or_path"],
-            }
-        except AdapterError as error:
-            raise UserError(f"--other_models {name} {error}") from None
-        if own["model_name_or_path"] != settings.model_name_or_path:  # the user never named this one
-            own["trust_remote_code"] = False
-    asking = {"system_prompt", "question_template", "max_completion_length"}
-    left_out = {"adapter"} | (OF_A_RUN - asking if stored_run(name) else {"template", "llava_config"})
-    return validated(SampleSettings, settings.model_dump(exclude=left_out) | own)
+    is_adapter = Path(name, ADAPTER_CONFIG).exists()
+    left_out = {"adapter", "model_name_or_path", "template", *ARCHITECTURE}
+    left_out |= set(INHERITED) if read_provenance(name) else set()
+    values = {flag: getattr(given, flag) for flag in given.model_fields_set - left_out}
+    values |= first.model_dump(include=OF_THE_QUESTION) | {
+        "adapter" if is_adapter else "model_name_or_path": name
+    }
+    try:
+        own = validated(SampleSettings, values)
+    except UserError as error:
+        raise UserError(f"--other_models {name}: {error}") from None
+    if is_adapter and own.model_name_or_path != first.model_name_or_path:  # the user never named this one
+        own = validated(SampleSettings, values | {"trust_remote_code": False})
+    return as_trained(own, provenance_of(own))
 
 
-def _collected(answerers: list[Answerer], journal: Journal) -> dict[int, Answered]:
-    """The prompts that every model could read, by their index, with all their answers."""
-    batch, dataset = {}, answerers[0].dataset
-    for index in range(len(dataset)):
-        parts = [journal.entries.get(key_of(number, dataset, index)) for number in range(len(answerers))]
-        if all(parts):
-            texts, ids, finished = (
-                [item for part in field for item in part] for field in zip(*parts, strict=True)
+def _collected(answers: list[Answers]) -> dict[str, Answered]:
+    """The prompts that every model could read, by the first one's key, with all their answers."""
+    others = [{answered.group.origin: answered for answered in own} for own in answers[1:]]
+    batch = {}
+    for key, first in zip(answers[0].keys, answers[0], strict=True):
+        if all(first.group.origin in other for other in others):
+            parts = [first, *(other[first.group.origin] for other in others)]
+            fields = (
+                [item for a in parts for item in getattr(a, name)] for name in ("texts", "ids", "finished")
             )
-            batch[index] = Answered(dataset.group(index), texts, ids, finished)
+            batch[key] = Answered(first.group, *fields)
     return batch
 
 
@@ -109,11 +113,11 @@ def _reward(batch: list[Answered], rewards: Rewards | None, settings: SampleSett
 
 
 def _add_reward_model(
-    batch: dict[int, Answered], settings: SampleSettings, first: Answerer, journal: Journal
+    batch: dict[str, Answered], settings: SampleSettings, first: Answerer, journal: Journal
 ) -> None:
     score, weights = None, content_of(weight_files(str(settings.reward_model), download=True))
-    for index, answered in tqdm(batch.items(), "Scoring"):
-        if (key := key_of(weights, first.dataset, index)) not in journal.entries:
+    for prompt, answered in tqdm(batch.items(), "Scoring"):
+        if (key := key_of(weights, prompt, answered.texts)) not in journal.entries:
             score = score or load_reward_model(str(settings.reward_model), settings, first.base.device)
             if not all(map(math.isfinite, values := score(answered))):
                 raise UserError(
@@ -123,28 +127,26 @@ def _add_reward_model(
         answered.totals = [a + b for a, b in zip(answered.totals, journal.entries[key], strict=True)]
 
 
-def _write(batch: list[Answered], models: list[str], output: Path) -> None:
+def _write(batch: list[Answered], models: list[str], output: Output) -> None:
     rows = [row for answered in batch if len(set((row := _ranked(answered, models))["scores"])) > 1]
     if not rows:
         raise UserError(
             "No prompt has answers that differ in score. Raise --temperature or --num_generations."
         )
-    with replacing(output) as file:
-        file.writelines(map(json_line, rows))
+    output.write_lines(map(json_line, rows))
     if cut := sum(row["finished"].count(False) for row in rows):
-        log.warning(
-            f"{cut:,} answer(s) were cut at --max_completion_length, and train would take them as whole."
-        )
+        log.info(f"{cut:,} answer(s) were cut at --max_completion_length. train gives them no end marker.")
     log.info(
-        f"Wrote {len(rows):,} groups to {output}, and left out {len(batch) - len(rows):,} whose scores tie."
+        f"Wrote {len(rows):,} groups to {output.path}, and left out {len(batch) - len(rows):,} whose scores tie."
     )
 
 
 def _ranked(answered: Answered, models: list[str]) -> dict[str, Any]:
-    """Best first. A text counts once, at its best."""
+    """Best first. A text counts once, at its best. An empty one may lose, but never win."""
     places: dict[str, int] = {}
     for k in sorted(range(len(models)), key=lambda k: -answered.totals[k]):
-        places.setdefault(answered.texts[k], k)
+        if answered.texts[k].strip() or any(answered.totals[j] > answered.totals[k] for j in places.values()):
+            places.setdefault(answered.texts[k], k)
     lists: dict[str, list[Any]] = {
         "responses": answered.texts,
         "scores": answered.totals,

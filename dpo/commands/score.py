@@ -1,24 +1,25 @@
 """`lora-dpo score`: the summed log-probability and scored-token count of every answer."""
 
-import json
 import logging
 import math
+from collections.abc import Iterator
 
 import torch
 from tqdm.auto import tqdm
 
 from data_utils.dataset import Dataset
 from data_utils.errors import UserError
-from data_utils.loading import Sources
-from data_utils.prefetch import Prefetcher, prefetching
+from data_utils.prefetch import prefetching
 from data_utils.steps import Step
+from data_utils.writing import json_line
+from dpo.inference.progress import row_keys, unfinished
 from dpo.launch import device_of, join_ranks, with_launcher_precision
-from dpo.preparing.backbone import inspect_model
+from dpo.preparing.as_trained import as_trained, check_base, provenance_of, with_adapter
+from dpo.preparing.backbone import Backbone, inspect_model
 from dpo.preparing.blueprint import inspect_adapter
-from dpo.preparing.provenance import with_adapter
-from dpo.saving.storage import check_output_file, replacing
+from dpo.saving.journal import Journal
+from dpo.saving.outputs import Output, sources_beside
 from dpo.settings.commands import ScoreSettings
-from models.scorer import Scorer
 
 log = logging.getLogger("lora_dpo")
 
@@ -27,33 +28,43 @@ def score(settings: ScoreSettings) -> None:
     ranks = join_ranks()
     if ranks.num_processes > 1:
         raise UserError("score runs in one process. Start it as `lora-dpo score`.")
-    sources = Sources.find(settings)
-    check_output_file(settings.output, "--output", '{"row": ', sources)
-    settings = with_launcher_precision(settings)
+    output = Output(settings.output, "score", overwrite=settings.overwrite)
+    sources_beside([output], settings)
+    settings = with_launcher_precision(as_trained(settings, provenance_of(settings)))
     inspect_adapter(settings)
-    base = inspect_model(settings, device_of(ranks))
-    datasets = sources.index(base.encoder)
+    base, sources = inspect_model(settings, device_of(ranks)), sources_beside([output], settings)
+    (dataset,) = datasets = sources.index(base.encoder)
     sources.accept(datasets)
-    with prefetching(base.encoder) as prefetcher:
-        scorer = base.scorer_for(with_adapter(base, settings.adapter), datasets)
-        _write_scores(scorer, datasets[0], prefetcher, settings)
-    log.info(f"Wrote {len(datasets[0])} lines to {settings.output}")
+    check_base(base, settings.adapter)
+    keys = row_keys(base, settings.adapter, dataset)
+    with output.locked() as journal:
+        if left := unfinished(keys, journal):
+            for index, line in zip(left, _scores(base, dataset, left, settings), strict=True):
+                journal.add(keys[index], line)
+        output.write_lines(_lines(dataset, keys, journal))
+        journal.discard()
+    log.info(f"Wrote {len(dataset)} lines to {settings.output}")
 
 
 @torch.no_grad()
-def _write_scores(scorer: Scorer, dataset: Dataset, prefetcher: Prefetcher, settings: ScoreSettings) -> None:
-    rows, size = range(len(dataset)), settings.per_device_eval_batch_size
-    everything = Step(dataset, [list(rows[start : start + size]) for start in rows[::size]], {}, prefetcher)
-    settings.output.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(settings.output) as file:
-        for micro_batch in tqdm(everything, desc="Scoring", unit="batch"):
+def _scores(base: Backbone, dataset: Dataset, rows: list[int], settings: ScoreSettings) -> Iterator[object]:
+    size = settings.per_device_eval_batch_size
+    with prefetching(base.encoder) as prefetcher:
+        scorer = base.scorer_for(with_adapter(base, settings.adapter), [dataset])
+        step = Step(
+            dataset, [rows[start : start + size] for start in range(0, len(rows), size)], {}, prefetcher
+        )
+        for micro_batch in tqdm(step, desc="Scoring", unit="batch"):
             sums = scorer(scorer.prepare(micro_batch.groups))["logps"].double().sum(-1).tolist()
             for group, logps in zip(micro_batch.groups, sums, strict=True):
                 if not all(map(math.isfinite, logps)):
                     raise FloatingPointError(f"{group.origin}: the score is not finite. Try --fp16 False.")
                 tokens = [len(answer.scored) for answer in group.answers]
-                line = {"row": group.origin.row, "logps": logps[: len(tokens)], "tokens": tokens}
-                print(
-                    json.dumps(line | ({"file": group.origin.file} if dataset.has_several_files else {})),
-                    file=file,
-                )
+                yield {"logps": logps[: len(tokens)], "tokens": tokens}
+
+
+def _lines(dataset: Dataset, keys: list[str], journal: Journal) -> Iterator[str]:
+    for index, key in enumerate(keys):
+        origin = dataset.origin(index)
+        file = {"file": origin.file} if dataset.has_several_files else {}
+        yield json_line({"row": origin.row} | journal.entries[key] | file)

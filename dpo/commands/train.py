@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from dpo.backends.asked import Asked, take_backend_from_launcher
 from dpo.health import Health
 from dpo.launch import build_accelerator, device_of, join_ranks, with_launcher_precision
 from dpo.loop import Run, run_steps, work_for_reference
-from dpo.memory.choosing import Choice
 from dpo.memory.fitting import Fitting, settle
+from dpo.migration import SplitByPosition, as_it_began
+from dpo.preparing.as_trained import INHERITED, as_trained, provenance_of
 from dpo.preparing.assembly import build_learner, load_models, made_online
 from dpo.preparing.blueprint import Blueprint
 from dpo.preparing.compiling import should_compile, start_compiler
@@ -33,43 +35,48 @@ from dpo.saving.checkpoints import Checkpoints, open_checkpoint, writing_togethe
 from dpo.saving.locking import locked
 from dpo.saving.output_dir import (
     BAD_ROWS,
-    BEST,
     Resolved,
     Start,
     earlier_run,
+    has_results,
     mark_completed,
     open_run,
+    read_run_config,
     starting_point,
 )
+from dpo.saving.provenance import Provenance
+from dpo.saving.storage import FORMAT_VERSION
+from dpo.settings.flags import with_values
 from dpo.settings.training import TrainSettings
 from dpo.shipping.publishing import check_access, upload
 from dpo.stopping import Watch
 from dpo.tracking import Tracker, tracker_names
 from dpo.usage import usages_of
-from models.tuning import save_trained
 
 log = logging.getLogger("lora_dpo")
 
 PRECOMPUTING_TOKENS = 4096  # in a separate reference's micro-batch, before the policy's budget is chosen
 
 
-def train(settings: TrainSettings, callback: Callable[[dict[str, Any]], object] | None = None) -> None:
+def train(settings: TrainSettings, callback: Callable[[dict[str, Any]], object] | None = None) -> Path:
+    """Returns the run's folder."""
     backend = take_backend_from_launcher(settings.deepspeed)
     ranks = join_ranks()
     with sharing_failures(), ExitStack() as held:
         if ranks.is_main_process:
             check_access(settings, is_adapter=settings.lora_enable)
+        settings = _as_it_began(settings)
         run = prepare_run(settings, ranks, held, backend)
         if run is None:
             log.info(f"The run in {settings.output_dir} is completed. A larger step count would reopen it.")
         else:
             run.tracker.callback = callback
             complete_run(run)
-            log.info(f"The {'adapter' if settings.lora_enable else 'model'} is in {settings.output_dir}")
         ranks.wait_for_everyone()
     ranks.destroy_process_group()
     if ranks.is_main_process:  # after the others have gone, as they would time out waiting
         upload(settings, settings.output_dir)
+    return settings.output_dir
 
 
 def prepare_run(
@@ -77,7 +84,11 @@ def prepare_run(
 ) -> Run | None:
     """The run at its newest checkpoint, or None if it is finished. `held` gets its workers and its lock."""
     settings, watch = with_launcher_precision(settings), Watch(settings.max_runtime)
+    stored = _run_that_goes_on(settings)
+    first_format = stored["resolved"].first_format if stored else FORMAT_VERSION
     trackers, sources = tracker_names(settings), Sources.find(settings, settings)
+    if first_format == 1:
+        sources = replace(sources, split=SplitByPosition())
     earlier_run(settings)  # a folder that holds another run is refused before the data is read
     blueprint, bad_rows = draw_up(settings, sources, device_of(ranks), backend or Asked())
     base, dataset = blueprint.base, blueprint.datasets[0]
@@ -95,7 +106,7 @@ def prepare_run(
             f"--dataloader_drop_last leaves nothing: {dataset.name} has {len(dataset)} usable rows, and "
             f"a step takes {order.groups_per_step}. Set it to False."
         )
-    resolved = Resolved.of(settings, dataset, order, base.model.fingerprint)
+    resolved = Resolved.of(settings, dataset, order, base.model.fingerprint, first_format)
     workers = prefetching(base.encoder, settings.dataloader_num_workers, ranks.num_processes)
     prefetcher = held.enter_context(workers)
     start = _claim_folder(settings, resolved, ranks, held)
@@ -106,14 +117,35 @@ def prepare_run(
         settings.token_budget or PRECOMPUTING_TOKENS, ranks.process_index, ranks.num_processes, True
     )
     steps = StepSource(dataset, order, split, prefetcher, start.step)
-    run, choice = _build_run(blueprint, accelerator, steps, resolved.total_steps, start, watch)
+    run = _build_run(blueprint, accelerator, steps, resolved, start, watch)
     ranks.wait_for_everyone()  # all have read the folder before one changes it
     with writing_together("the run's settings", settings.output_dir):
         if ranks.is_main_process:
-            open_run(settings, replace(resolved, choice=choice, base_weights=base_identity(base)), start)
+            open_run(settings, run.checkpoints.provenance.resolved, start)
             if bad_rows:
                 shutil.copyfile(bad_rows, settings.output_dir / BAD_ROWS)
     return run
+
+
+def _as_it_began(settings: TrainSettings) -> TrainSettings:
+    """What the flags leave open is as in the run that goes on, or else as in the result it starts from."""
+    given, today = settings.model_fields_set, as_trained(settings, earlier := provenance_of(settings))
+    if (stored := _run_that_goes_on(today)) is None:
+        return today
+    # What an export is loaded in depends on the device, which may be another now.
+    values = {name: stored[name] for name in INHERITED if earlier and name not in given}
+    if today.template_file and Path(values.get("template", "")).is_absolute():  # a copy that may be gone
+        del values["template"]
+    if given & {"bits", "bf16"}:
+        values.pop("fp16", None)
+    if stored["resolved"].first_format == 1:
+        values |= as_it_began(settings, stored)
+    return with_values(today, values)
+
+
+def _run_that_goes_on(settings: TrainSettings) -> dict[str, Any] | None:
+    folders = filter(None, (settings.output_dir, settings.resume_from_checkpoint))
+    return next(filter(None, map(read_run_config, filter(has_results, folders))), None)
 
 
 def _claim_folder(
@@ -122,7 +154,8 @@ def _claim_folder(
     """The first rank decides for all."""
     start = None
     if ranks.is_main_process:
-        held.enter_context(locked(settings.output_dir))
+        taken = f"--output_dir {settings.output_dir} holds another run, which is still going."
+        held.enter_context(locked(settings.output_dir, taken))
         start = starting_point(settings, resolved)
     starts, fingerprints = zip(*from_all_ranks((start, resolved.data_fingerprint)), strict=True)
     if len(set(fingerprints)) > 1:
@@ -133,8 +166,14 @@ def _claim_folder(
 
 
 def _build_run(
-    blueprint: Blueprint, accelerator: Accelerator, steps: StepSource, total: int, start: Start, watch: Watch
-) -> tuple[Run, Choice]:
+    blueprint: Blueprint,
+    accelerator: Accelerator,
+    steps: StepSource,
+    resolved: Resolved,
+    start: Start,
+    watch: Watch,
+) -> Run:
+    total = resolved.total_steps
     settings, order, left = blueprint.settings, steps.order, total - start.step
     fitting = Fitting.estimate(blueprint, accelerator)
     coming = work_for_reference(steps, total, _held_out(blueprint, steps), blueprint.objective)
@@ -147,8 +186,12 @@ def _build_run(
         raise fitting.too_large("Loading and probing the model needs more") from None
     fit = settle(fitting, scorer, reference, order, total, start.choice)
     identity = run_identity(blueprint.base, settings.adapter, blueprint.separate)
+    resolved = replace(resolved, choice=fit.choice, base_weights=base_identity(blueprint.base))
+    provenance = Provenance.of(settings, resolved, identity, blueprint.datasets, provenance_of(settings))
     # After the reference has its copy of the starting weights, and before any are sharded.
     state = open_checkpoint(start.checkpoint, identity, scorer.model) if start.checkpoint else {}
+    if start.checkpoint:
+        log.info(f"Resuming from {start.checkpoint}.")
     learner = build_learner(blueprint, accelerator, scorer, reference, usages, watch)
     if settings.is_online:
         learner = made_online(learner, blueprint, fit.activations / fit.choice.token_budget)
@@ -161,16 +204,15 @@ def _build_run(
         held_out=held_out,
         health=Health(learner),
         tracker=tracker,
-        checkpoints=Checkpoints(learner, identity, order.steps_per_epoch),
+        checkpoints=Checkpoints(learner, provenance, order.steps_per_epoch),
         monitor=Monitor(learner, tracker, steps, held_out, total),
     )
-    for name, part in run.stateful().items():
-        if name in state:  # an earlier release saved fewer parts
-            part.load_state_dict(state[name])
+    for name, part in run.stateful().items() if state else ():
+        part.load_state_dict(state[name])
     if fit.pace and not settings.is_online:  # whose time goes to sampling
         seconds = fit.pace.seconds_for(usages, fit.split, reference_once=learner.caches.scores is not None)
         log.info(f"The costliest micro-batch fits. Expect about {_duration(seconds)} for {left:,} step(s).")
-    return run, fit.choice
+    return run
 
 
 def _held_out(blueprint: Blueprint, steps: StepSource) -> Step | None:
@@ -197,9 +239,12 @@ def complete_run(run: Run) -> None:
         with writing_together("the result", output_dir):
             if learner.accelerator.is_main_process:
                 assert encoder is not None
-                save_trained(learner.scorer.model, output_dir, weights)
-                encoder.save_processor(output_dir)
+                step = run.checkpoints.save_result(run.total_steps, weights)
+                encoder.save_processor(output_dir, run.checkpoints.provenance.has_video)
                 mark_completed(output_dir)
     run.monitor.finish()
-    if (output_dir / BEST).exists():
-        log.info(f"The best by {learner.settings.best_metric} is {(output_dir / BEST).read_text().strip()}.")
+    if learner.accelerator.is_main_process:
+        if best := run.checkpoints.best():
+            log.info(f"The best by {learner.settings.judged_by} is {output_dir / f'checkpoint-{best}'}.")
+        kind = "adapter" if learner.settings.lora_enable else "model"
+        log.info(f"The {kind} of step {step:,} is in {output_dir}")

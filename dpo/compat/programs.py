@@ -17,6 +17,7 @@ Values = dict[str, Any]
 
 TRAINER_DEFAULTS = {
     "learning_rate": 5e-5,
+    "truncation_mode": "keep_end",
     "lr_scheduler_type": "linear",
     "warmup_ratio": 0,
     "num_train_epochs": 3,
@@ -148,6 +149,8 @@ def as_trainer_means(line: Line) -> None:
         own.setdefault("save_steps", 500)
     elif own.get("save_strategy") == "epoch" and own.pop("save_steps", None):
         log.info("--save_steps has no effect: --save_strategy is epoch.")
+    if own.get("metric_for_best_model"):
+        own.setdefault("load_best_model_at_end", False)
     _evaluate_as_asked(line)
 
 

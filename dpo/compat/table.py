@@ -102,9 +102,6 @@ TRAINER: dict[str, Rule] = {
     **_each("hub_strategy hub_always_push", Idle("--push_to_hub uploads the final result only")),
     **_each("hub_token push_to_hub_token", Idle("the hub's token is read from $HF_TOKEN or `hf auth login`")),
     **_each("push_to_hub_model_id push_to_hub_organization", Idle("--hub_model_id names the repository")),
-    "load_best_model_at_end": Refused(
-        "the result is the last step's. --metric_for_best_model keeps the best checkpoint beside it"
-    ),
     **_each(
         "no_cuda use_cpu use_mps_device tpu_num_cores",
         Refused("the launcher chooses the device. For the CPU, launch with accelerate_configs/cpu.yaml"),

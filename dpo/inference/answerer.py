@@ -17,9 +17,9 @@ from data_utils.prefetch import Prefetcher, prefetching
 from data_utils.steps import Step
 from dpo.launch import device_of, join_ranks, with_launcher_precision
 from dpo.online.answering import as_answered, completions_of, key_bytes, sampling_for
+from dpo.preparing.as_trained import check_base, with_adapter
 from dpo.preparing.backbone import Backbone, inspect_model
 from dpo.preparing.blueprint import inspect_adapter
-from dpo.preparing.provenance import with_adapter
 from dpo.rewards.rewarding import Answered
 from dpo.settings.answering import WritingSettings
 from models.generation import Sampling
@@ -53,6 +53,7 @@ class Answerer:
         )
         datasets = sources.index(base.encoder, needs)[-1:]
         sources.accept(datasets)
+        check_base(base, settings.adapter)
         return cls(settings, base, datasets[0])
 
     @contextmanager

@@ -4,32 +4,39 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import partial
 from statistics import fmean, median
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from data_utils.disk_cache import DiskCache
+from data_utils.errors import UserError
+from data_utils.hashing import content_of
 from data_utils.loading import Sources
 from data_utils.packing import Split
 from data_utils.prefetch import prefetching
 from data_utils.steps import MicroBatch, Step, plan_step
 from dpo.backends.asked import Asked
+from dpo.inference.run_behind import Evaluated
 from dpo.launch import build_accelerator, device_of, join_ranks
 from dpo.learner import Learner
 from dpo.loop import work_on
 from dpo.losses.inputs import Scores
 from dpo.metrics import rewards_of
+from dpo.preparing.as_trained import check_base
 from dpo.preparing.assembly import build_learner, load_models
+from dpo.preparing.composing import compose
 from dpo.preparing.drafting import draw_up
-from dpo.preparing.identity import run_identity
-from dpo.preparing.provenance import check_base
-from dpo.saving.checkpoint_files import STATE_FILE, newest_whole
+from dpo.preparing.identity import results_identity, run_identity, tuning_identity
+from dpo.reference import by_group, group_key
+from dpo.saving.checkpoint_files import damage_in
 from dpo.saving.checkpoints import open_checkpoint
-from dpo.settings.training import TrainSettings
 from dpo.stopping import Watch
 from dpo.usage import Usage
+from models.scorer import Batch
+from models.tensor_cache import TensorCache
 from models.tuning import restore_trained
 
 TOKEN_BUDGET = 2048  # where no run has chosen one
@@ -45,11 +52,14 @@ class Pair:
 @dataclass(frozen=True)
 class _Recording(Learner):
     groups: list[list[Pair]] = field(default_factory=list)
+    done: Any = None  # a TensorCache of the policy's results, so that a killed command goes on
 
     def _score(
         self, policy: torch.nn.Module, micro_batch: MicroBatch, step: Step, statistics: Sequence[str] = ()
     ) -> tuple[Scores, dict[str, Tensor]]:
-        scores, results = super()._score(policy, micro_batch, step, statistics)
+        scores, results = super()._score(partial(self._once, policy), micro_batch, step, statistics)  # type: ignore[arg-type]
+        self.caches.flush()
+        self.done.flush()
         if statistics and self.objective.needs.pairs:  # and not in a pass that only looks ahead
             sides = (
                 rewards_of(self.objective, scores),
@@ -63,36 +73,83 @@ class _Recording(Learner):
             self.groups.extend(by_group.values())
         return scores, results
 
+    def _once(self, policy: torch.nn.Module, batch: Batch, statistics: Sequence[str]) -> dict[str, Tensor]:
+        if "router_loss" in statistics:  # which is the micro-batch's, and no group's own
+            return policy(batch, statistics)
+        keys = [f"{statistics} {group_key(group)}" for group in batch.groups]
+        stored = [self.done.get(key, batch.slots.device) for key in keys]
+        if None not in stored:
+            return {name: batch.laid_out(torch.cat([own[name] for own in stored])) for name in stored[0]}
+        results = policy(batch, statistics)
+        parts = {name: by_group(batch, values) for name, values in results.items()}
+        for index, key in enumerate(keys):
+            self.done.put(key, {name: values[index] for name, values in parts.items()})
+        return results
 
-def preference_metrics(settings: TrainSettings, trained: Path | None) -> dict[str, float]:
-    """On the settings' held-out rows, or else on all. `trained` is a folder that a run of them saved."""
-    blueprint, _ = draw_up(settings, Sources.find(settings, settings), device_of(join_ranks()), Asked())
+
+def preference_metrics(model: Evaluated, sources: Sources) -> dict[str, float]:
+    """On the run's held-out rows, or else on all."""
+    settings, trained = model.run.model_copy(update={"question_template": None}), model.folder
+    blueprint, _ = draw_up(settings, replace(sources, settings=settings), device_of(join_ranks()), Asked())
     base, dataset = blueprint.base, blueprint.datasets[-1]
-    accelerator = build_accelerator(base.device, base.dtype, [], "")
+    if trained and settings.lora_enable:
+        check_base(base, trained)
+    accelerator, figures = build_accelerator(base.device, base.dtype, [], ""), {}
     with prefetching(base.encoder) as prefetcher:
         split = Split(settings.token_budget or TOKEN_BUDGET, padded=True)
-        step = plan_step(dataset, range(len(dataset)), split, prefetcher)
-        scorer, reference = load_models(blueprint, work_on([step], blueprint.objective))
-        state: dict[str, Any] = {}
-        if trained and settings.lora_enable:
-            check_base(base, trained)
-        # The last checkpoint proves the start, and has TR-DPO's reference and BCO's mean.
-        if trained and (checkpoint := trained if (trained / STATE_FILE).exists() else newest_whole(trained)):
-            state = open_checkpoint(
-                checkpoint, run_identity(base, settings.adapter, blueprint.separate), scorer.model
-            )
-        if trained:
-            restore_trained(scorer.model, trained)
+        parts = {prefix: dataset.only(chosen) for prefix, chosen in model.parts_of(dataset).items()}
+        steps = {
+            prefix: plan_step(rows, range(len(rows)), split, prefetcher) for prefix, rows in parts.items()
+        }
+        scorer, reference = load_models(blueprint, work_on(steps.values(), blueprint.objective))
+        identity = run_identity(base, settings.adapter, blueprint.separate)
+        state = _restore(model, identity, scorer.model)
         built = build_learner(
             blueprint, accelerator, scorer, reference, [Usage(dataset, 1, False, 0)], Watch()
         )
-        learner = _Recording(**vars(built))
+        weights = sorted([*trained.glob("*.safetensors"), *trained.glob("*config.json")]) if trained else []
+        policy = (
+            identity,
+            content_of(weights),
+            tuning_identity(settings),
+            results_identity(base, scorer.method),
+        )
+        learner = _Recording(**vars(built), done=TensorCache(DiskCache("policy-scores"), ", ".join(policy)))
         if state:
             learner.load_state_dict(state["learner"] | {"optimizer": {}})
-        metrics = _within_memory(learner, step, replace(split, padded=scorer.forward_name == "concatenated"))
-    for kind in ("rewards", "logps") if learner.groups else ():
-        metrics |= {f"{kind}/{name}": value for name, value in _about_pairs(learner.groups, kind).items()}
-    return metrics | {"rows": len(dataset)}
+        for prefix, step in steps.items():
+            learner.groups.clear()
+            metrics = _within_memory(
+                learner, step, replace(split, padded=scorer.forward_name == "concatenated")
+            )
+            for kind in ("rewards", "logps") if learner.groups else ():
+                metrics |= {
+                    f"{kind}/{name}": value for name, value in _about_pairs(learner.groups, kind).items()
+                }
+            figures |= {
+                f"{prefix}_{name}": value
+                for name, value in (metrics | {"rows": len(step.dataset)}).items()
+                if model.opponent or not name.startswith(("rewards/", "loss"))
+            }
+    return figures
+
+
+def _restore(model: Evaluated, identity: str, policy: Any) -> dict[str, Any]:
+    """The trained weights. Returns their checkpoint's state, which has TR-DPO's reference and BCO's mean."""
+    if not (model.folder and model.provenance):
+        return {}
+    if model.provenance.start not in ("", identity):
+        raise UserError(
+            f"{model.folder} was trained on other base weights, or with another starting adapter or "
+            f"reference model than {model.opponent} is now."
+        )
+    folders = model.folder, model.folder / f"checkpoint-{model.provenance.step}"
+    checkpoint = next((folder for folder in folders if not damage_in(folder)), None)
+    if checkpoint is None and (model.run.sync_ref_model or compose(model.run).asks_for("mean_reward")):
+        raise UserError(f"This loss's reference point moves in training, so eval needs {folders[1]}.")
+    state = open_checkpoint(checkpoint, identity, policy) if checkpoint else {}
+    restore_trained(policy, model.folder)
+    return state
 
 
 def _within_memory(learner: _Recording, step: Step, split: Split) -> dict[str, float]:

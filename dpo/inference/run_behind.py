@@ -1,11 +1,23 @@
-"""The settings under which `eval` repeats a run's evaluation."""
+"""What `eval` evaluates: the model, the run whose evaluation it repeats, and the rows that it has seen."""
 
+import logging
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+
+from data_utils.dataset import Dataset
 from data_utils.errors import UserError
+from data_utils.loading import Sources
 from data_utils.settings import DataSettings, SourceSettings
-from dpo.settings.answering import EvalSettings, stored_run
+from dpo.migration import SplitByPosition, first_fingerprint
+from dpo.preparing.as_trained import as_trained, at_step, provenance_of
+from dpo.preparing.backbone import load_encoder
+from dpo.preparing.composing import compose
+from dpo.saving.provenance import WITHHELD, Provenance, read_provenance
+from dpo.settings.answering import EvalSettings
 from dpo.settings.flags import validated
 from dpo.settings.objective import ObjectiveSettings
 from dpo.settings.online import ONLINE_LOSSES, JudgeSettings, OnlineSettings
@@ -13,56 +25,149 @@ from dpo.settings.training import TrainSettings
 from lora_utils import LoraSettings
 from models.settings import TuningSettings, listed
 
-HELD_OUT = ("eval_data_path", "eval_split", "eval_ratio", "max_eval_samples")
+log = logging.getLogger("lora_dpo")
+
+HELD_OUT = ("eval_data_path", "eval_split", "eval_ratio", "max_eval_samples", "allow_overlap")
 # Of a run's other settings, these decide what its evaluation gives.
 OF_ITS_EVALUATION = {
     *(*ObjectiveSettings.model_fields, *TuningSettings.model_fields, *LoraSettings.model_fields),
     *(*DataSettings.model_fields, *HELD_OUT, "max_train_samples", "seed", "precompute_ref_log_probs"),
 } - {"trust_remote_code", "refine_hints", *JudgeSettings.model_fields}
+OF_THE_REFERENCE = {
+    "adapter": ("--ref_adapter", "the adapter that it started from"),
+    "ref_model_name_or_path": ("--ref_model_name_or_path", "its reference model"),
+    "model_name_or_path": ("", "the model that it started from"),
+}
 
 
-def as_a_run(settings: EvalSettings, trained: Path | None) -> TrainSettings:
-    """The run behind the model, or one whose reference is the bare base, on the rows asked for."""
-    stored = stored_run(trained) if trained else {}
+@dataclass(frozen=True)
+class Evaluated:
+    settings: EvalSettings  # with all that the model's training decides
+    run: TrainSettings  # its own, or one whose reference is the bare base, on the rows asked for
+    folder: Path | None  # of that run's result
+    provenance: Provenance | None
+    is_repeat: bool  # of the run's own evaluation
+
+    @classmethod
+    def of(cls, given: EvalSettings) -> Self:
+        found = provenance_of(given)
+        settings, folder = as_trained(given, found), given.adapter or Path(given.model_name_or_path)
+        own = read_provenance(folder)
+        own = None if own is None or own.merged_as else own
+        stored = own.settings_here() if own else {}
+        is_repeat = bool(own) and given.data_path in ("", stored.get("eval_data_path"))
+        run = _as_a_run(given if own else settings, own, stored, is_repeat)
+        if own and own.trained is None:
+            found = _with_rows_found_again(own, run, given)
+        return cls(settings, run, folder if own else None, found, is_repeat)
+
+    @property
+    def name(self) -> str:
+        step = at_step(self.provenance) if self.folder and self.provenance else ""
+        return f"{self.settings.adapter or self.settings.model_name_or_path}{step.replace(' of', ',', 1)}"
+
+    @property
+    def opponent(self) -> str | None:
+        run = self.run
+        if not (self.folder or self.settings.adapter):
+            return None
+        if run.has_separate_reference:
+            return run.ref_model_name_or_path
+        start = f"the adapter {run.adapter} on " * bool(run.adapter) + run.model_name_or_path
+        return f"the reference that trails the run, from {start}" if run.sync_ref_model else start
+
+    @property
+    def held_out(self) -> np.ndarray | None:
+        """The keys of the rows that --eval_ratio held out."""
+        return self.provenance.held_out if self.provenance and self.run.eval_ratio else None
+
+    def parts_of(self, dataset: Dataset) -> dict[str, np.ndarray]:
+        """Which of its groups are unseen and which were trained on, by the prefix of their figures."""
+        keys = self.provenance.trained if self.provenance else None
+        trained = np.zeros(len(dataset), bool) if keys is None else dataset.linked_to(keys)
+        if trained.any():
+            log.info(f"{trained.sum():,} of {len(dataset):,} rows were trained on: see the trained_ figures.")
+        return {prefix: own for prefix, own in (("eval", ~trained), ("trained", trained)) if own.any()}
+
+
+def _as_a_run(
+    settings: EvalSettings, own: Provenance | None, stored: dict[str, Any], is_repeat: bool
+) -> TrainSettings:
     values = _without_its_code({name: stored[name] for name in OF_ITS_EVALUATION & stored.keys()}, settings)
-    given = settings.model_fields_set & TrainSettings.model_fields.keys() - {
-        "adapter",
-        "reward",
-        *JudgeSettings.model_fields,
-    }
+    given = settings.model_fields_set & TrainSettings.model_fields.keys()
+    given -= {"adapter", "reward", *JudgeSettings.model_fields}
     if settings.data_path:
-        is_its_own = are_its_own_rows(settings, trained)
-        most = settings.max_eval_samples or (stored["max_eval_samples"] if is_its_own else None)
+        most = settings.max_eval_samples or (stored["max_eval_samples"] if is_repeat else None)
         others = {*HELD_OUT, "dataset_config", "dataset_split"}
-        if not is_its_own:
+        if not is_repeat:
             others |= {*SourceSettings.model_fields, "image_folder", "video_folder", "path_map"} - {
                 "num_levels"
             }
-        values = {name: value for name, value in values.items() if name not in others} | {
-            "max_train_samples": most
+        values = {name: value for name, value in values.items() if name not in others}
+        values |= {
+            "max_train_samples": most,
+            "dataset_split": stored.get("eval_split") if is_repeat else None,
         }
-        values["dataset_split"], given = (
-            stored.get("eval_split") if is_its_own else None,
-            given - {"max_eval_samples"},
+        given -= {"max_eval_samples"}
+    elif not any(stored.get(name) for name in HELD_OUT) or WITHHELD in stored.values():
+        raise UserError(
+            "--data_path is required, unless --adapter names a run of your own that held rows out."
         )
-    elif not any(stored.get(name) for name in HELD_OUT):
-        raise UserError("--data_path is required, unless --adapter names a run that held rows out.")
     elif stored.get("eval_ratio") and "seed" in given and settings.seed != stored["seed"]:
         raise UserError("Another --seed would hold out rows that the run was trained on. Drop it.")
-    if trained and not settings.adapter:  # a fully tuned model: its run starts from the base
+    for name, flag in (("adapter", "ref_adapter"), ("ref_model_name_or_path",) * 2):
+        if getattr(settings, flag) and not stored.get(name):
+            raise UserError(f"--{flag} has no effect: no run of this model names one.")
+    if own and not settings.adapter:  # a fully tuned model: its run starts from the base
         given -= {"model_name_or_path"}
-    elif trained:
-        values["token_budget"] = (stored["resolved"].get("choice") or {}).get("token_budget")
+    elif own:
+        values["token_budget"] = own.resolved.choice and own.resolved.choice.token_budget
     elif settings.adapter:
         values |= {"adapter": settings.adapter, "ref_model_name_or_path": settings.model_name_or_path}
         values["precompute_ref_log_probs"] = True
     else:
         values["reference_free"] = True
-    return validated(TrainSettings, values | settings.model_dump(include=given) | {"output_dir": "unused"})
+    values |= settings.model_dump(include=given) | (
+        {"adapter": settings.ref_adapter} if settings.ref_adapter else {}
+    )
+    for name, (flag, what) in OF_THE_REFERENCE.items() if own else ():
+        place = str(values.get(name))
+        if place == WITHHELD or (os.path.isabs(place) and not os.path.exists(place)):
+            way_out = f"Give its place as {flag}." if flag else "Put it back."
+            raise UserError(f"The run is compared with {what}, {place}, which is missing. {way_out}")
+    return validated(TrainSettings, values | {"output_dir": "unused"})
 
 
-def are_its_own_rows(settings: EvalSettings, trained: Path | None) -> bool:
-    return bool(trained) and settings.data_path in ("", stored_run(trained).get("eval_data_path"))
+def _with_rows_found_again(own: Provenance, run: TrainSettings, given: EvalSettings) -> Provenance:
+    """Format 1 and the hub have no record of the rows, but the run's data may still be as it was."""
+    stored = own.settings_here()
+    try:
+        # Its losses and rewards decide what a row needs, but eval runs only files that its flags name.
+        values = {name: stored[name] for name in OF_ITS_EVALUATION}
+        for name in (name for name in ("loss_type", "reward") if ":" in str(stored[name])):
+            values |= {name: getattr(given, name), f"{name.removesuffix('_type')}_weights": None}
+        values |= {
+            "model_name_or_path": run.model_name_or_path,
+            "adapter": run.adapter,
+            "output_dir": "unused",
+        }
+        began = validated(TrainSettings, values | {"trust_remote_code": given.trust_remote_code})
+        sources = Sources.find(began, began)
+        if own.resolved.first_format == 1:
+            sources = replace(sources, split=SplitByPosition())
+        _, encoder = load_encoder(began.model_name_or_path, began, began.is_online)
+        datasets = sources.index(encoder, compose(began).needs)
+        now = first_fingerprint(datasets[0]) if own.resolved.first_format == 1 else datasets[0].fingerprint()
+        if now == own.resolved.data_fingerprint:
+            return replace(own, trained=datasets[0].link_keys(), held_out=datasets[-1].link_keys())
+        cause = f"{began.data_path} has changed"
+    except UserError as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+    unknown = f"This result does not record its rows, and they cannot be found again ({cause})."
+    if run.eval_ratio:
+        raise UserError(f"{unknown} Put the data back as it was, or give unseen rows as --data_path.")
+    log.warning(f"{unknown} So any that it was trained on count as unseen.")
+    return own
 
 
 def _without_its_code(values: dict[str, Any], settings: EvalSettings) -> dict[str, Any]:

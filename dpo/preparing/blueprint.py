@@ -7,11 +7,10 @@ from typing import Any
 
 from data_utils.dataset import Dataset
 from data_utils.errors import UserError
-from data_utils.settings import TokenSettings
 from dpo.backends.asked import Asked
 from dpo.objective import Objective
 from dpo.preparing.backbone import Backbone
-from dpo.saving.output_dir import read_run_config
+from dpo.saving.provenance import read_provenance
 from dpo.settings.answering import LoadingSettings
 from dpo.settings.training import TrainSettings
 from lora_utils import PLAIN_STARTS, AdapterError, LoraSettings, check_adapter
@@ -20,12 +19,6 @@ from models.settings import LANGUAGE, PROJECTOR, TOWER
 
 log = logging.getLogger("lora_dpo")
 
-# An adapter is fitted to the weights and inputs that these settings made.
-AS_IN_TRAINING = (
-    *("model_name_or_path", "bits", "quant_type", "double_quant", *TokenSettings.model_fields),
-    *("max_image_size", "max_pixels", "video_fps", "frames_upbound", "frame_folder_fps", "frames_per_folder"),
-    *("image_aspect_ratio", "image_grid_pinpoints", "llava_config"),
-)
 PEFT_NAMES = {"lora_r": "r"}
 
 
@@ -41,7 +34,7 @@ class Blueprint:
 
 
 def inspect_adapter(settings: LoadingSettings) -> None:
-    """Refuses an --adapter that is none, and warns where it was trained otherwise."""
+    """Refuses an --adapter that is none, or that cannot work with these settings."""
     if settings.adapter is None:
         return
     try:
@@ -50,11 +43,6 @@ def inspect_adapter(settings: LoadingSettings) -> None:
         raise UserError(f"--adapter {settings.adapter} {error}") from None
     if objection := _objection_to(config, settings):
         raise UserError(f"--adapter {settings.adapter} {objection}.")
-    base = config.get("base_model_name_or_path")
-    trained = _run_behind(settings.adapter) or ({"model_name_or_path": base} if base else {})
-    for name in AS_IN_TRAINING:
-        if name in trained and trained[name] != (now := getattr(settings, name)):
-            log.warning(f"The adapter was trained with --{name} {trained[name]}, not {now}.")
 
 
 def _objection_to(config: dict[str, Any], settings: LoadingSettings) -> str:
@@ -110,4 +98,4 @@ def _why_idle(name: str, settings: TrainSettings, skeleton: Any) -> str:
 
 
 def _run_behind(adapter: Path) -> dict[str, Any]:
-    return read_run_config(adapter) or {}
+    return found.settings if (found := read_provenance(adapter)) else {}

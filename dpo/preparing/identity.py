@@ -6,13 +6,11 @@ from pathlib import Path
 
 import lora_utils
 import models
-from data_utils.disk_cache import DiskCache
+from data_utils.hashing import content_of
 from dpo.preparing.backbone import Backbone
 from lora_utils import ADAPTER_CONFIG, adapter_weights_in
 from models.hardware import device_name
 from models.settings import TuningSettings
-
-REMEMBERED_HASHES_BYTES = 2**24
 
 
 def weights_identity(base: Backbone) -> str:
@@ -65,19 +63,3 @@ def results_identity(base: Backbone, forward: str) -> str:
         ],
     )
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-
-
-def content_of(paths: list[Path]) -> str:
-    remembered = DiskCache("weight-hashes", REMEMBERED_HASHES_BYTES)
-    return hashlib.sha256(b"".join(_hash_of(path, remembered) for path in paths)).hexdigest()[:32]
-
-
-def _hash_of(path: Path, remembered: DiskCache) -> bytes:
-    """A 7B model takes many seconds to read, so it is read again only when its file has been touched."""
-    status = path.stat()
-    key = ascii((path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    if (digest := remembered.read(key)) is None:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").digest()
-        remembered.write(key, digest)
-    return digest

@@ -4,9 +4,11 @@ import json
 import logging
 import pickle
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +18,9 @@ from safetensors import SafetensorError
 from data_utils.errors import Stopped, UserError, first_line
 from dpo.learner import Learner
 from dpo.ranks import from_all_ranks
-from dpo.saving.checkpoint_files import STATE_FILE, find_checkpoints, remove, writing
+from dpo.saving.checkpoint_files import CHECKSUMS, STATE_FILE, damage_in, find_checkpoints, remove, writing
 from dpo.saving.output_dir import BEST, METRICS, RUN_CONFIG
+from dpo.saving.provenance import Provenance
 from dpo.saving.storage import FORMAT_VERSION, check_version, flush, replacing
 from dpo.stopping import stop_together
 from models.tuning import restore_trained, save_trained
@@ -42,13 +45,12 @@ def open_checkpoint(folder: Path, identity: str, model: Any) -> dict[str, Any]:
             "reference model. Choose another --output_dir."
         )
     restore_trained(model, folder)
-    log.info(f"Resuming from {folder}.")
     return state
 
 
 class Checkpoints:
-    def __init__(self, learner: Learner, identity: str, steps_per_epoch: int) -> None:
-        self.learner, self.settings, self.identity = learner, learner.settings, identity
+    def __init__(self, learner: Learner, provenance: Provenance, steps_per_epoch: int) -> None:
+        self.learner, self.settings, self.provenance = learner, learner.settings, provenance
         self.steps_per_epoch, self.last_save = steps_per_epoch, time.monotonic()
         self.is_main = learner.accelerator.is_main_process
 
@@ -56,11 +58,10 @@ class Checkpoints:
         """All ranks must ask, since the first one's clock decides."""
         settings = self.settings
         by_epoch = self.steps_per_epoch if settings.save_strategy == "epoch" else None
-        by_evaluation = settings.eval_steps if settings.metric_for_best_model else None
         minutes = settings.save_minutes or (None if settings.save_steps or by_epoch else DEFAULT_MINUTES)
         by_clock = minutes and from_all_ranks(time.monotonic() - self.last_save >= 60 * minutes)[0]
         return bool(by_clock) or any(
-            step % n == 0 for n in (settings.save_steps, by_epoch, by_evaluation) if n
+            step % n == 0 for n in (settings.save_steps, by_epoch, settings.eval_steps) if n
         )
 
     def save(self, step: int, stateful: dict[str, Any], alone: bool = False) -> None:
@@ -72,14 +73,34 @@ class Checkpoints:
             if self.is_main and not (folder := output_dir / f"checkpoint-{step}").exists():
                 flush(*output_dir.glob(METRICS))  # so that no step before it can go missing there
                 with writing(folder) as aside:
-                    save_trained(self.learner.scorer.model, aside, weights)
+                    self._save_weights(step, aside, weights)
                     (aside / RUN_CONFIG).write_bytes(
                         (output_dir / RUN_CONFIG).read_bytes() + b"step: %d\n" % step
                     )
-                    header = {"format_version": FORMAT_VERSION, "reference": self.identity}
+                    header = {"format_version": FORMAT_VERSION, "reference": self.provenance.start}
                     torch.save(header | parts, aside / STATE_FILE)
                 self.prune()
         self.last_save = time.monotonic()
+
+    def save_result(self, last: int, weights: dict[str, Any] | None) -> int:
+        """Into the run's own folder. Returns its step, which is the best one's if that was asked for."""
+        output_dir = self.settings.output_dir
+        best = self.best() if self.settings.result_is_the_best else None
+        if best in (None, last):
+            self._save_weights(last, output_dir, weights)
+            return last
+        if damage := damage_in(folder := output_dir / f"checkpoint-{best}"):
+            raise UserError(f"The best checkpoint, {folder}, is damaged: {damage}. Delete it, and run again.")
+        with tempfile.TemporaryDirectory(dir=output_dir, prefix=".saving-") as aside:
+            for path in folder.iterdir():
+                if path.name not in (STATE_FILE, CHECKSUMS, RUN_CONFIG):
+                    Path(shutil.copy(path, aside)).replace(output_dir / path.name)
+        return int(best or last)
+
+    def _save_weights(self, step: int, folder: Path, weights: dict[str, Any] | None) -> None:
+        save_trained(
+            self.learner.scorer.model, folder, weights, replace(self.provenance, step=step).to_json()
+        )
 
     def prune(self) -> None:
         """Keeps the newest ones, and the best."""
@@ -87,16 +108,17 @@ class Checkpoints:
             return
         output_dir = self.settings.output_dir
         found = find_checkpoints(output_dir)
-        if (best := self._best_of(found)) is not None:
+        if (best := self.best()) is not None:
             with replacing(output_dir / BEST) as file:
                 print(found[best].name, file=file)
         for step in list(found)[: -self.settings.save_total_limit]:
             if step != best:
                 remove(found[step])
 
-    def _best_of(self, found: dict[int, Path]) -> int | None:
+    def best(self) -> int | None:
         """From metrics.jsonl, so that there is no second record for a kill to leave out of date."""
-        name, path = self.settings.best_metric, self.settings.output_dir / METRICS
+        name, path = self.settings.judged_by, self.settings.output_dir / METRICS
+        found = find_checkpoints(self.settings.output_dir)
         if name is None or not path.exists():
             return None
         with path.open(encoding="utf-8") as file:

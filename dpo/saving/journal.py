@@ -1,38 +1,39 @@
-"""Work that is appended a line at a time, so that a killed command goes on where it was."""
+"""Work that is appended a line at a time, so that a killed command goes on where it was.
 
+An entry's key is a hash of all that it depends on. So a changed input finds no entry, and loses none.
+"""
+
+import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from data_utils.errors import UserError
 from data_utils.writing import json_line
-from dpo.saving.storage import FORMAT_VERSION, check_version
 
 
 class Journal:
-    def __init__(self, path: Path, task: dict[str, Any]) -> None:
-        """`task` is all that the entries depend on."""
+    def __init__(self, path: Path | None) -> None:
+        """Without a path, nothing outlives the process."""
         self.path, self.entries = path, dict[str, Any]()
-        content = path.read_bytes() if path.exists() else b""
-        whole = content[: content.rfind(b"\n") + 1]  # a kill may have cut the last line
-        self.start = whole or json_line({"format_version": FORMAT_VERSION, "task": task}).encode()
-        try:
-            header, *lines = map(json.loads, self.start.splitlines())
-            check_version(header, path)
-            self.entries.update(lines)
-            changed = [name for name, value in task.items() if header["task"].get(name, value) != value]
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged. Delete it to start again.") from None
-        if changed:
-            raise UserError(
-                f"{path} holds work with another {changed[0]}. Delete it, or name another --output."
-            )
+        self.is_needed = True  # or else a full disk only ends the keeping
+        if path and path.exists():
+            with path.open("rb") as file:
+                for line in file:
+                    with suppress(ValueError, TypeError):  # a kill or a full disk has cut it
+                        self.entries.update([json.loads(line)])
 
     def add(self, key: str, value: Any) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("ab") as file:
-            if self.start:
-                file.truncate(len(self.start) if self.entries else 0)
-                file.write(b"" if self.entries else self.start)
-            file.write(json_line([key, value]).encode())
-        self.start, self.entries[key] = b"", value
+        self.entries[key] = value
+        if self.path:
+            with suppress(*[OSError] * (not self.is_needed)), self.path.open("ab") as file:
+                # A line of its own, also after a cut one.
+                file.write(b"\n" + json_line([key, value]).rstrip().encode(errors="backslashreplace"))
+
+    def discard(self) -> None:
+        if self.path:
+            self.path.unlink(missing_ok=True)
+
+
+def key_of(*inputs: Any) -> str:
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""One live run to a folder. A dead one never blocks it, whichever host it died on.
+"""One live command to a folder. A dead one never blocks it, whichever host it died on.
 
 On one host the system's lock decides, which ends with its process. Between hosts a file system may not pass
 locks on, or may keep a dead host's, so there the owner proves that it lives by rewriting a file.
@@ -27,18 +27,21 @@ BEAT_SECONDS, SILENT_BEATS = 3.0, 10
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, refusal: str) -> Iterator[None]:
+    """`refusal` says who has it."""
     folder.mkdir(parents=True, exist_ok=True)
     heartbeat, over = folder / HEARTBEAT, threading.Event()
+    taken = UserError(f"{refusal} Wait for it, or choose another place.")
     with ExitStack() as held:
         owner, has_lock = _owner(heartbeat), _try_lock(folder, held)
         if owner and (owner != _this_host() or has_lock is None):
-            _wait_for_silence(heartbeat, owner)
+            if not _falls_silent(heartbeat, owner):
+                raise taken
             if has_lock is False:  # the dead host's. A new file has a new lock.
                 (folder / LOCK).unlink(missing_ok=True)
                 has_lock = _try_lock(folder, held)
         if has_lock is False:
-            raise _still_going(folder)
+            raise taken
         _beat(heartbeat, 0)
         beating = threading.Thread(target=_keep_beating, args=(heartbeat, over), daemon=True)
         beating.start()
@@ -63,16 +66,17 @@ def _try_lock(folder: Path, held: ExitStack) -> bool | None:
     return None if isinstance(lock, SoftFileLock) else True
 
 
-def _wait_for_silence(heartbeat: Path, owner: str) -> None:
+def _falls_silent(heartbeat: Path, owner: str) -> bool:
     """By change, since two hosts' clocks need not agree."""
     log.info(f"A run on {owner.partition(' ')[0]} had this folder. Waiting to see whether it still lives.")
     first = _read(heartbeat)
     for _ in range(SILENT_BEATS):
         time.sleep(BEAT_SECONDS)
         if not heartbeat.exists():
-            return
+            break
         if _read(heartbeat) != first:
-            raise _still_going(heartbeat.parent)
+            return False
+    return True
 
 
 def _keep_beating(heartbeat: Path, over: threading.Event) -> None:
@@ -112,7 +116,3 @@ def _read(path: Path) -> bytes:
 def _this_host() -> str:
     """Containers on different machines can have one name."""
     return f"{socket.gethostname()} {_read(Path('/proc/sys/kernel/random/boot_id')).decode().strip()}"
-
-
-def _still_going(folder: Path) -> UserError:
-    return UserError(f"--output_dir {folder} holds another run, which is still going. Choose another folder.")

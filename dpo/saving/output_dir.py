@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import os
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,17 +16,39 @@ from data_utils.settings import PairingSettings, SelectionSettings, SourceSettin
 from data_utils.steps import Order
 from dpo import __version__
 from dpo.memory.choosing import Choice
+from dpo.migration import first_fingerprint, migrated
 from dpo.plugins import code_fingerprint
 from dpo.saving.checkpoint_files import ASIDE, damage_in, find_checkpoints, newest_whole, set_aside
 from dpo.saving.storage import FORMAT_VERSION, check_version, check_writable, flush, replacing
 from dpo.settings.hub import HubSettings
 from dpo.settings.training import OutputSettings, SpeedSettings, TrainSettings
+from models.tuning import PROVENANCE_FILE
 
 RUN_CONFIG, COMPLETED, METRICS, BAD_ROWS = "run_config.yaml", "completed", "metrics.jsonl", "bad_rows.jsonl"
 BEST = "best_checkpoint"
 # Signs of a model or a run. Other files, such as a shell's log or the data, may share the folder.
 RESULTS = (COMPLETED, METRICS, "checkpoint-*", "adapter_*", "*.safetensors", "*.bin")
-PROCESSOR_FILES = ("config.json", "tokenizer*", "*processor_config.json", "chat_template*")
+# All else that a run writes or clears.
+OTHER_FILES = (
+    *(
+        "config.json",
+        "generation_config.json",
+        "*processor_config.json",
+        "tokenizer*",
+        "*chat_template*",
+        "vocab.*",
+        "merges.txt",
+        "*.model",
+    ),
+    *(
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "*.tiktoken",
+        "tekken.json",
+        "*.safetensors.index.json",
+    ),
+    *(BAD_ROWS, BEST, PROVENANCE_FILE, "report.html", "report.json", ".saving-*", ".*.partial"),
+)
 # Settings that may change between a run and its continuation. The data counts by its content, and the
 # batch by the groups in a step.
 MAY_CHANGE = {
@@ -50,22 +73,27 @@ class Resolved:
     choice: Choice | None = None  # which a resumed run keeps, so that it rounds as the unbroken one would
     code_fingerprint: str = ""  # of the user's own losses and template
     config_fingerprint: str = ""  # of the model
-    base_weights: str = ""  # their hash, by which export knows another base of the same shapes
+    base_weights: str = ""  # their hash, by which another base of the same shapes is known
+    first_format: int = FORMAT_VERSION  # in which the run began, and whose split and fingerprint it keeps
 
     @classmethod
-    def of(cls, settings: TrainSettings, dataset: Dataset, order: Order, config: str) -> Self:
+    def of(
+        cls, settings: TrainSettings, dataset: Dataset, order: Order, config: str, first_format: int
+    ) -> Self:
         by_epochs = max(1, math.ceil(round(settings.num_train_epochs * order.steps_per_epoch, 6)))
         steps, code = settings.max_steps or by_epochs, code_fingerprint(settings.loss_type)
         if file := settings.template_file:
             code += hashlib.sha256(file.read_text(encoding="utf-8-sig").encode()).hexdigest()[:32]
-        return cls(dataset.fingerprint(), order.groups_per_step, steps, None, code, config)
+        rows = first_fingerprint(dataset) if first_format == 1 else dataset.fingerprint()
+        return cls(rows, order.groups_per_step, steps, None, code, config, "", first_format)
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        counts = stored["data_fingerprint"], stored["groups_per_step"], stored["total_steps"]
-        choice = Choice(**stored["choice"]) if stored.get("choice") else None
-        hashes = (stored.get(name, "") for name in ("code_fingerprint", "config_fingerprint", "base_weights"))
-        return cls(*counts, choice, *hashes)
+        values = {"first_format": 1} | stored | {"choice": stored["choice"] and Choice(**stored["choice"])}
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
+
+    def as_stored(self) -> dict[str, Any]:
+        return asdict(self) | {"lora_dpo": __version__}
 
 
 @dataclass(frozen=True)
@@ -82,12 +110,15 @@ def read_run_config(folder: Path) -> dict[str, Any] | None:
     try:
         stored = yaml.safe_load(path.read_bytes())
         check_version(stored, path)
-        stored["resolved"] = Resolved.read(stored["resolved"])
+        return migrated(stored, stored["format_version"]) | {"resolved": Resolved.read(stored["resolved"])}
     except (yaml.YAMLError, KeyError, TypeError):
         raise UserError(
             f"{path} is damaged, or was not written by lora-dpo. Choose another folder."
         ) from None
-    return stored
+
+
+def has_results(folder: Path) -> bool:
+    return bool(_first_match(folder, RESULTS))
 
 
 def earlier_run(settings: TrainSettings) -> Resolved | None:
@@ -96,12 +127,13 @@ def earlier_run(settings: TrainSettings) -> Resolved | None:
     check_writable(folder, "--output_dir")
     stored = read_run_config(folder)
     if stored is None:
-        if found := _first_match(folder, RESULTS + PROCESSOR_FILES):
+        if found := _first_match(folder, RESULTS + OTHER_FILES):
             raise UserError(
-                f"--output_dir {folder} holds another run or a model ({found}). Choose another folder."
+                f"--output_dir {folder} holds another run, a model, or a file that a run would "
+                f"replace ({found}). Choose another folder."
             )
         return None
-    if not _first_match(folder, RESULTS):
+    if not has_results(folder):
         return None  # it failed before its first step, so there is nothing to lose
     _refuse_other_settings(stored, settings, folder)
     return stored["resolved"]
@@ -153,8 +185,9 @@ def _refuse_other_settings(stored: dict[str, Any], settings: TrainSettings, plac
         f"--{name} was {was}, now {now}"
         for name, now in settings.model_dump(mode="json").items()
         if name not in MAY_CHANGE
-        and (was := stored.get(name, TrainSettings.model_fields[name].default)) != now
+        and (was := stored[name]) != now
         and not (name in WEIGHTS and now and _has_moved(was))
+        and not (name == "template" and settings.template_file and os.path.isabs(was))  # its text decides
     ]
     if changes:
         raise _another_run(place, "; ".join(changes))
@@ -172,7 +205,7 @@ def _refuse_other_work(earlier: Resolved, wanted: Resolved, settings: TrainSetti
         )
     if earlier.code_fingerprint != wanted.code_fingerprint:
         raise _another_run(place, "the code of its own --loss_type or --template has changed")
-    if earlier.config_fingerprint not in ("", wanted.config_fingerprint):
+    if earlier.config_fingerprint != wanted.config_fingerprint:
         raise _another_run(place, f"the config.json of {settings.model_name_or_path} is not the one it had")
     if earlier.groups_per_step != wanted.groups_per_step:
         raise _another_run(
@@ -193,9 +226,7 @@ def open_run(settings: TrainSettings, resolved: Resolved, start: Start) -> None:
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     record = {"format_version": FORMAT_VERSION, **settings.model_dump(mode="json")}
     with replacing(folder / RUN_CONFIG) as file:
-        yaml.safe_dump(
-            record | {"resolved": asdict(resolved) | {"lora_dpo": __version__}}, file, sort_keys=False
-        )
+        yaml.safe_dump(record | {"resolved": resolved.as_stored()}, file, sort_keys=False)
 
 
 def mark_completed(folder: Path) -> None:
@@ -210,4 +241,5 @@ def _another_run(folder: Path, difference: str) -> UserError:
 
 
 def _first_match(folder: Path, patterns: tuple[str, ...]) -> str | None:
-    return next((path.name for pattern in patterns for path in folder.glob(pattern)), None)
+    names = (path.name for pattern in patterns for path in folder.glob(pattern))
+    return next((name for name in names if name != f".{RUN_CONFIG}.partial"), None)  # a kill may leave that

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from data_utils.errors import UserError
-from data_utils.loading import Sources
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @contextmanager
@@ -46,19 +45,6 @@ def check_writable(folder: Path, flag: str) -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"{flag}: {nearest} is not a folder that can be written to. Choose another place.")
-
-
-def check_output_file(path: Path, flag: str, start: str, sources: Sources) -> None:
-    """A command may replace its own earlier output, which begins with `start`, and nothing else."""
-    check_writable(path.parent, flag)
-    if not path.exists():
-        return
-    inputs = [part.name for part in sources.main + (sources.held_out or []) if part.dataset is None]
-    if path.is_file() and not any(map(path.samefile, inputs)):
-        with path.open("rb") as file:
-            if file.read(len(start)) in (b"", start.encode()):
-                return
-    raise UserError(f"{flag} {path} exists, and is not an earlier output of this command. Name another file.")
 
 
 def check_version(stored: dict[str, Any], path: Path) -> None:

@@ -1,32 +1,16 @@
 """Settings of the commands in which a model writes: generate, sample and eval."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import yaml
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from data_utils.settings import DataSettings, MediaSettings, TokenSettings
-from dpo.settings.base import CommandSettings
+from data_utils.settings import DataSettings
+from dpo.settings.base import CommandSettings, OverwriteSettings
 from dpo.settings.commands import ScoreSettings
 from dpo.settings.online import COMPLETION_TOKENS, JudgeSettings, SamplingSettings, with_absolute_files
 from dpo.settings.training import TrainSettings
-from models.settings import ModelSettings
-
-# What makes a run's inputs and weights. Where its files lay, and how it computed, is not among them.
-OF_A_RUN = {*ModelSettings.model_fields, *TokenSettings.model_fields, *MediaSettings.model_fields} - {
-    *("image_folder", "video_folder", "path_map", "forward", "bf16", "fp16", "trust_remote_code")
-}
-
-
-def stored_run(folder: Any) -> dict[str, Any]:
-    """The run_config.yaml in a run's folder or a checkpoint, or nothing."""
-    with suppress(OSError, yaml.YAMLError):
-        stored = yaml.safe_load(Path(os.path.expanduser(str(folder)), "run_config.yaml").read_bytes())
-        return stored if isinstance(stored, dict) else {}
-    return {}
+from models.settings import ModelName, ModelSettings
 
 
 class AnsweringSettings(BaseModel, title="answering"):
@@ -36,22 +20,8 @@ class AnsweringSettings(BaseModel, title="answering"):
     per_device_eval_batch_size: int = Field(16, ge=1, description="Most prompts that are answered at once.")
     seed: int = Field(42, ge=0, lt=2**32, description="Seed of sampling, and of subsets.")
 
-    @model_validator(mode="before")
-    @classmethod
-    def _as_the_run_had_it(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        run = stored_run(values.get("adapter") or values.get("model_name_or_path"))
-        if values.get("adapter") and not (run or values.get("model_name_or_path")):
-            raise ValueError(
-                f"--adapter {values['adapter']} has no run_config.yaml to name its model. Check the path, or "
-                "give --model_name_or_path."
-            )
-        kept = OF_A_RUN - ({"quant_type", "double_quant"} if "bits" in values else set())
-        return {name: run[name] for name in kept & run.keys()} | values
 
-
-class WritingSettings(CommandSettings, ModelSettings, DataSettings, AnsweringSettings):
+class WritingSettings(CommandSettings, ModelSettings, DataSettings, AnsweringSettings, OverwriteSettings):
     @property
     def most_tokens(self) -> int:
         return self.max_completion_length or min(COMPLETION_TOKENS, self.model_max_length // 2)
@@ -77,6 +47,8 @@ class GenerateSettings(WritingSettings, PromptSettings, title="prompts"):
             raise ValueError("Give either --prompt or --data_path.")
         if (self.image or self.video) and not self.prompt:
             raise ValueError("--image and --video belong to --prompt. A file's rows name their own.")
+        if self.overwrite and not self.output:
+            raise ValueError("--overwrite needs --output.")
         if self.top_p < 1 and not self.temperature:
             raise ValueError("--top_p needs a --temperature above 0.")
         return self
@@ -112,7 +84,14 @@ class EvalSettings(WritingSettings, JudgeSettings, title="evaluation"):
         "", description="Rows in any form that train takes. By default, the run's held-out ones."
     )
     max_eval_samples: int | None = Field(None, ge=1, description="Evaluate on a random subset of this size.")
-    output: Path | None = Field(None, description="JSON file for the figures, which are also printed.")
+    output: Path | None = Field(
+        None,
+        description="JSON file for the figures, which are also printed. Answers go to NAME.answers.jsonl.",
+    )
+    ref_adapter: Path | None = Field(None, description="Where the adapter that the run started from is now.")
+    ref_model_name_or_path: ModelName | None = Field(
+        None, description="Where the run's separate reference model is now."
+    )
     loss_type: list[str] | None = Field(
         None, min_length=1, description="In place of the run's. A path.py:function must be named again."
     )
@@ -121,6 +100,12 @@ class EvalSettings(WritingSettings, JudgeSettings, title="evaluation"):
     )
 
     _files_listed = field_validator("loss_type", "reward", mode="before")(with_absolute_files)
+
+    @model_validator(mode="after")
+    def _something_to_overwrite(self) -> Self:
+        if self.overwrite and not self.output:
+            raise ValueError("--overwrite needs --output.")
+        return self
 
 
 # Those of each command that loads a model, with or without an adapter, and reads rows.

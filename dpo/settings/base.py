@@ -4,14 +4,23 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 
 class CommandSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    _patterns: dict[str, Any] = PrivateAttr(
+        {}
+    )  # values as they were given, where other settings fill them in
 
     def model_post_init(self, context: Any) -> None:
         """Paths become absolute, so that a stored run means the same from any working folder."""
         for name, value in self:
             if isinstance(value, Path):
                 setattr(self, name, Path(os.path.expanduser(value)).absolute())
+
+
+class OverwriteSettings(BaseModel, title="an existing output"):
+    overwrite: bool = Field(
+        False, description="Replace a file that this command did not write, or that was changed since."
+    )

@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import BaseModel, Field, model_validator
 
 from data_utils.settings import DataSettings, SelectionSettings, TokenSettings
-from dpo.settings.base import CommandSettings
+from dpo.settings.base import CommandSettings, OverwriteSettings
 from dpo.settings.reporting import RunSettings
 from models.settings import ArchitectureSettings, ModelName, ModelSettings
 
@@ -20,23 +20,29 @@ class AuditSettings(BaseModel, title="audit"):
     )
 
 
-class CheckSettings(CommandSettings, AuditSettings, ArchitectureSettings, DataSettings, SelectionSettings):
+class CheckSettings(
+    CommandSettings, AuditSettings, ArchitectureSettings, DataSettings, SelectionSettings, OverwriteSettings
+):
     @model_validator(mode="after")
     def _tokens_need_a_model(self) -> Self:
         of_a_model = {*TokenSettings.model_fields, *ArchitectureSettings.model_fields} - {"system_prompt"}
         given = sorted(self.model_fields_set & of_a_model)
         if given and not self.model_name_or_path:
             raise ValueError(f"--{given[0]} needs --model_name_or_path.")
+        if self.overwrite and not self.dump:
+            raise ValueError("--overwrite needs --dump.")
         return self
 
 
 class ScoringSettings(BaseModel, title="scoring"):
     output: Path = Field(description="JSON Lines file to write.")
-    adapter: Path | None = Field(None, description="Folder of a trained adapter, or of a checkpoint.")
+    adapter: Path | None = Field(
+        None, description="A trained adapter or a checkpoint. Its run's model and template are the defaults."
+    )
     per_device_eval_batch_size: int = Field(2, ge=1, description="Groups in a micro-batch.")
 
 
-class ScoreSettings(CommandSettings, ModelSettings, DataSettings, ScoringSettings):
+class ScoreSettings(CommandSettings, ModelSettings, DataSettings, ScoringSettings, OverwriteSettings):
     pass
 
 

@@ -17,7 +17,8 @@ class MergeSettings(BaseModel, title="export"):
         "auto",
         description="Of the stored weights. auto takes the first of the others that keeps the update.",
     )
-    overwrite: bool = Field(False, description="Replace the folder, once the new one is whole.")
+    max_drift: float = Field(0.05, gt=0, description="Fail if the merge loses over this share of the update.")
+    overwrite: bool = Field(False, description="Replace an earlier export, once the new one is whole.")
 
     @field_validator("adapter", mode="before")
     @classmethod

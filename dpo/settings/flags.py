@@ -92,6 +92,14 @@ def validated(kind: type[Settings], values: dict[str, Any]) -> Settings:
         raise UserError(" ".join(_describe(problem) for problem in error.errors())) from None
 
 
+def with_values(settings: Settings, values: dict[str, Any]) -> Settings:
+    """As if they had been given too."""
+    if not values:
+        return settings
+    given = {name: getattr(settings, name) for name in settings.model_fields_set}
+    return validated(type(settings), given | getattr(settings, "_patterns", {}) | values)
+
+
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     names = list(known)
     nearest = [name for name in names if name.startswith(word)] or difflib.get_close_matches(word, names, n=1)

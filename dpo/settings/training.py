@@ -133,7 +133,12 @@ class OutputSettings(BaseModel, title="output"):
         None, gt=0, description="Minutes between checkpoints. 15, unless steps or epochs are asked for."
     )
     metric_for_best_model: str | None = Field(
-        None, description="Save at each evaluation, and also keep the best by this, such as eval_loss."
+        None,
+        description="The checkpoint that is best by this, such as eval_loss, is the result. Without it the "
+        "last is, and the best by eval_loss or eval_reward is kept too.",
+    )
+    load_best_model_at_end: bool | None = Field(
+        None, description="Whether the best checkpoint is the result. By default, if that metric is given."
     )
     greater_is_better: bool | None = Field(
         None, description="Of that metric. By default, unless it is a loss."
@@ -173,10 +178,8 @@ class OutputSettings(BaseModel, title="output"):
         return self.metric_for_best_model and f"eval_{self.metric_for_best_model.removeprefix('eval_')}"
 
     @property
-    def best_is_greatest(self) -> bool:
-        return (
-            "loss" not in str(self.best_metric) if self.greater_is_better is None else self.greater_is_better
-        )
+    def result_is_the_best(self) -> bool:
+        return bool(self.best_metric) if self.load_best_model_at_end is None else self.load_best_model_at_end
 
     @model_validator(mode="after")
     def _output_flags_agree(self) -> Self:
@@ -216,6 +219,17 @@ class TrainSettings(
         }
 
     @property
+    def judged_by(self) -> str | None:
+        """The metric that tells the best checkpoint."""
+        return self.best_metric or (
+            f"eval_{'reward' if self.is_online else 'loss'}" if self.holds_out else None
+        )
+
+    @property
+    def best_is_greatest(self) -> bool:
+        return "loss" not in str(self.judged_by) if self.greater_is_better is None else self.greater_is_better
+
+    @property
     def has_separate_reference(self) -> bool:
         """The model's own name needs no second model, unless an adapter makes the policy another."""
         name = self.ref_model_name_or_path
@@ -239,11 +253,13 @@ class TrainSettings(
         return self
 
     def model_post_init(self, context: Any) -> None:
-        for name in ("eval_steps", "metric_for_best_model", "generate_during_eval"):
+        for name in ("eval_steps", "metric_for_best_model", "load_best_model_at_end", "generate_during_eval"):
             if getattr(self, name) and not self.holds_out:
                 raise ValueError(f"--{name} needs --eval_data_path, --eval_split or --eval_ratio.")
         self.take_dependent_defaults()
         values = {name: _in_a_name(name, value) for name, value in self}
+        patterns = {"output_dir": self.output_dir, "run_name": self.run_name}
+        self._patterns = {name: text for name, text in patterns.items() if {"{", "}"} & set(str(text))}
         try:
             self.output_dir = Path(str(self.output_dir).format_map(values))
             self.run_name = self.run_name and self.run_name.format_map(values)

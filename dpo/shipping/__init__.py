@@ -1,1 +1,1 @@
-"""What an export needs besides the merge: its folder, its drift, its card and its upload."""
+"""What an export needs besides the merge: its drift, its card and its upload."""

@@ -16,7 +16,7 @@ from data_utils.groups import UNSCORED, EncodedGroup, Group, Media, Origin
 from data_utils.loading import Sources
 from data_utils.settings import SelectionSettings
 from data_utils.tokens.encoding import Encoder
-from dpo.preparing.provenance import NO_DATA
+from dpo.preparing.as_trained import NO_DATA
 from dpo.settings.commands import ScoreSettings
 from models.scorer import Scorer
 

@@ -1,10 +1,13 @@
 """Uploading a finished run or an export to the Hugging Face hub."""
 
+import hashlib
 import json
 import logging
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -12,19 +15,25 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from transformers.dynamic_module_utils import get_relative_import_files
 
 from data_utils.errors import UserError, first_line
-from dpo.saving.output_dir import RUN_CONFIG, read_run_config
+from data_utils.hashing import hash_of
+from dpo.saving.output_dir import RUN_CONFIG
+from dpo.saving.provenance import EXPORT_RECORD, Provenance, read_provenance
+from dpo.saving.storage import FORMAT_VERSION, check_version
 from dpo.settings.hub import HubSettings
 from dpo.shipping.model_card import model_card
+from dpo.shipping.public_copies import public_copy
 from lora_utils import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from models.settings import NON_LORA
+from models.tuning import PROVENANCE_FILE
 
 log = logging.getLogger("lora_dpo")
 
-CARD, EXPORT_RECORD = "README.md", "export.json"
+CARD, MANIFEST = "README.md", "lora-dpo.json"
+OTHER_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "*.bin", "*.pt", "*.pth", "params.json")
 WHOLE_WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 # A list of what may go, since the folder can also hold checkpoints, reports and the user's own data.
 RESULT = (
-    *(*WHOLE_WEIGHTS, ADAPTER_CONFIG, ADAPTER_WEIGHTS, NON_LORA, RUN_CONFIG, EXPORT_RECORD),
+    *(*WHOLE_WEIGHTS, ADAPTER_CONFIG, ADAPTER_WEIGHTS, NON_LORA, RUN_CONFIG, EXPORT_RECORD, PROVENANCE_FILE),
     *("config.json", "generation_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -33,8 +42,19 @@ RESULT = (
 )
 
 
-def check_access(settings: HubSettings, is_adapter: bool) -> str | None:
-    """The repository's full name, if there is to be an upload. Only making it proves that it can be made."""
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+    files: dict[str, str | None]  # with their hashes
+    uploaded: dict[str, list[str]]  # the files of our last upload, each with both of its hashes
+
+    def is_ours(self, file: str) -> bool:
+        return self.files[file] in self.uploaded.get(file, ())
+
+
+def check_access(settings: HubSettings, is_adapter: bool) -> Repository | None:
+    """The repository, if there is to be an upload. Only making it proves that it can be made."""
     name, private = settings.hub_model_id, settings.hub_private_repo
     if not (settings.push_to_hub and name):
         if name or not private:
@@ -46,20 +66,42 @@ def check_access(settings: HubSettings, is_adapter: bool) -> str | None:
     with _failing_as(f"Cannot write to --hub_model_id {name}", way_out):
         name = api.create_repo(name, private=private, exist_ok=True).repo_id
         api.auth_check(name, write=True)
-        found = api.model_info(name)
+        found = api.model_info(name, files_metadata=True)
+        files = {
+            file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in found.siblings or ()
+        }
+        repository = Repository(
+            name, found.sha, files, _uploaded(api, name, found.sha) if MANIFEST in files else {}
+        )
     if bool(found.private) != private:
         raise UserError(
             f"--hub_model_id {name} exists and is {'private' if found.private else 'public'}. Set "
             f"--hub_private_repo {not private} to upload to it as it is, or choose another name."
         )
     # transformers would load the one in place of the other, or put the adapter on the merged weights.
-    other_kind = WHOLE_WEIGHTS if is_adapter else (ADAPTER_CONFIG,)
-    if any(_is_among(file.rfilename, other_kind) for file in found.siblings or ()):
+    if any(_is_among(file, WHOLE_WEIGHTS if is_adapter else (ADAPTER_CONFIG,)) for file in files):
         holds = "a whole model" if is_adapter else "an adapter"
         raise UserError(
             f"--hub_model_id {name} holds {holds}, which this must not join. Choose another name."
         )
-    return name
+    for file in files.keys() - {CARD, MANIFEST, ".gitattributes"}:
+        # A server may prefer other weights to ours. Notes and the like may stay beside an upload of ours.
+        in_the_way = _is_among(file, (*RESULT, *OTHER_WEIGHTS)) or file in repository.uploaded
+        if not repository.is_ours(file) and (
+            in_the_way or not (repository.uploaded or "LICEN" in file.upper())
+        ):
+            raise UserError(
+                f"--hub_model_id {name} holds {file}, which lora-dpo did not upload as it is. "
+                "Choose another name, or delete that on the hub."
+            )
+    return repository
+
+
+def _uploaded(api: HfApi, name: str, revision: str | None) -> dict[str, list[str]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(api.hf_hub_download(name, MANIFEST, revision=revision, cache_dir=scratch))
+        check_version(manifest := json.loads(path.read_bytes()), Path(name, MANIFEST))
+    return dict(manifest["files"])
 
 
 def upload(settings: HubSettings, folder: Path) -> str | None:
@@ -68,32 +110,54 @@ def upload(settings: HubSettings, folder: Path) -> str | None:
     if not settings.push_to_hub:
         return None
     try:
-        name = str(check_access(settings, is_adapter))  # again: it may have been made public since
+        there = check_access(settings, is_adapter)  # again: it may have changed since
     except UserError as error:
         raise UserError(f"{error} The result is whole in {folder}.") from None
-    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    assert there is not None
+    paths, found = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")], read_provenance(folder)
     files = {file: path for path in paths if _is_among(file := path.relative_to(folder).as_posix(), RESULT)}
     files |= {path.name: path for path in _own_code(folder)}
     api, way_out = HfApi(), f"The result is whole in {folder}, and the same command uploads it."
-    with _failing_as(f"The upload to {name} failed", way_out):
-        earlier = [file.rfilename for file in api.model_info(name).siblings or ()]
+    with _failing_as(f"The upload to {there.name} failed", way_out), tempfile.TemporaryDirectory() as scratch:
+        files = {file: public_copy(path, found, Path(scratch)) for file, path in files.items()}
+        if CARD not in there.files or there.is_ours(CARD):
+            files[CARD] = _card(folder, found, Path(scratch))
+        if theirs := next((file for file in files.keys() & there.files if not there.is_ours(file)), None):
+            raise FileExistsError(f"it would replace {theirs}, which lora-dpo did not upload")
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "files": {file: _hashes(p) for file, p in files.items()},
+        }
         changes: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(file, path) for file, path in files.items()),
+            CommitOperationAdd(MANIFEST, json.dumps(manifest, indent=2).encode()),
             # An earlier model's file would be loaded beside the new ones, or before them.
-            *(
-                CommitOperationDelete(file)
-                for file in earlier
-                if file not in files and _is_among(file, RESULT)
-            ),
+            *(CommitOperationDelete(file) for file in there.files.keys() - files if there.is_ours(file)),
         ]
-        if (folder / EXPORT_RECORD).is_file() and (folder / CARD).is_file():
-            changes.append(CommitOperationAdd(CARD, folder / CARD))
-        elif CARD not in earlier and (run := read_run_config(folder)):
-            card = model_card(run["model_name_or_path"], run, "peft" if is_adapter else "transformers", [])
-            changes.append(CommitOperationAdd(CARD, card.encode()))
-        api.create_commit(name, changes, commit_message="Upload from lora-dpo")
-    log.info(f"Uploaded to {api.endpoint}/{name} ({'private' if settings.hub_private_repo else 'public'}).")
-    return name
+        api.create_commit(
+            there.name, changes, commit_message="Upload from lora-dpo", parent_commit=there.revision
+        )
+    log.info(
+        f"Uploaded to {api.endpoint}/{there.name} ({'private' if settings.hub_private_repo else 'public'})."
+    )
+    return there.name
+
+
+def _card(folder: Path, found: Provenance | None, scratch: Path) -> Path:
+    """An export has its own. A README in a run's folder is the user's."""
+    if found is None or found.merged_as:
+        return folder / CARD
+    library = "peft" if found.settings["lora_enable"] else "transformers"
+    card = model_card(found.settings["model_name_or_path"], found, library, [])
+    (scratch / CARD).write_text(card, encoding="utf-8")
+    return scratch / CARD
+
+
+def _hashes(path: Path) -> list[str]:
+    """The hub knows a large file by its SHA-256, and a small one by git's hash."""
+    with path.open("rb") as file:
+        by_git = hashlib.file_digest(file, lambda: hashlib.sha1(b"blob %d\0" % path.stat().st_size))
+    return [hash_of(path).hex(), by_git.hexdigest()]
 
 
 def _own_code(folder: Path) -> Iterator[Path]:

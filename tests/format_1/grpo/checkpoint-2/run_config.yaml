@@ -1,6 +1,9 @@
 format_version: 1
+push_to_hub: false
+hub_model_id: null
+hub_private_repo: true
 optim: adamw_torch
-learning_rate: 0.01
+learning_rate: 0.001
 mm_projector_lr: null
 mm_vision_tower_lr: null
 lr_scheduler_type: linear
@@ -8,29 +11,47 @@ warmup_ratio: 0.1
 warmup_steps: null
 adam_beta1: 0.9
 adam_beta2: 0.999
-adam_epsilon: 0.001
+adam_epsilon: 1.0e-08
 weight_decay: 0.0
 max_grad_norm: 1.0
 token_budget: null
 gradient_checkpointing: auto
 max_memory_gib: null
+deepspeed: null
 reference_cache: true
 precompute_ref_log_probs: false
 vision_cache_gib: null
 dataloader_num_workers: null
-per_device_train_batch_size: 2
+per_device_train_batch_size: 4
 gradient_accumulation_steps: 1
 num_train_epochs: 1.0
 max_steps: 4
+dataloader_drop_last: false
 eval_steps: null
 ref_model_name_or_path: null
 reference_free: false
-sync_ref_model: true
-ref_model_sync_steps: 1
+sync_ref_model: false
+ref_model_sync_steps: 512
 ref_model_mixup_alpha: 0.6
 sampling_paired_method: null
 length_penalty: 0.0
 pairing_length_penalty: null
+judge_url: null
+judge_model: null
+judge_timeout: 120.0
+judge_concurrency: 8
+num_generations: 4
+temperature: 1.0
+top_p: 1.0
+reward: null
+reward_weights: null
+num_iterations: 1
+epsilon: 0.2
+epsilon_high: null
+scale_rewards: true
+refine_hints: false
+replay_size: 192
+replay_weight: 0.0625
 label_smoothing: 0.0
 f_divergence_type: reverse_kl
 f_alpha_divergence_coef: 0.5
@@ -43,15 +64,15 @@ cpo_alpha: null
 desirable_weight: 1.0
 undesirable_weight: 1.0
 loss_type:
-- sigmoid
-- bco_pair
+- grpo
 loss_weights: null
-beta: 0.1
+beta: 0.0
 rpo_alpha: 0.0
 dpo_alpha: null
 gamma: null
 router_aux_loss_coef: null
-output_dir: /tmp/format_1/run
+generate_during_eval: 0
+output_dir: /tmp/format_1/grpo
 save_steps: 2
 save_strategy: null
 save_minutes: null
@@ -60,7 +81,7 @@ greater_is_better: null
 resume_from_checkpoint: null
 max_runtime: null
 save_total_limit: 2
-logging_steps: 3
+logging_steps: 1
 report_to:
 - none
 run_name: null
@@ -71,11 +92,15 @@ max_train_samples: null
 max_eval_samples: null
 seed: 42
 template: auto
+add_bos_token: true
+question_template: 'Think step by step, then end with "Answer: " and your answer.
+
+  {question}'
 system_prompt: null
 chat_template_kwargs: {}
 model_max_length: 4096
 max_prompt_length: null
-max_completion_length: null
+max_completion_length: 12
 truncation_mode: keep_end
 image_folder: null
 video_folder: null
@@ -85,8 +110,9 @@ max_pixels: null
 video_fps: 1.0
 frames_upbound: 16
 frame_folder_fps: 2.0
+frames_per_folder: null
 video_timeout: 30.0
-data_path: /tmp/format_1/rows.jsonl
+data_path: /tmp/format_1/questions.jsonl
 dataset_config: null
 dataset_split: null
 layout: null
@@ -99,6 +125,10 @@ lora_target_modules: null
 modules_to_save: null
 use_rslora: false
 use_dora: false
+image_aspect_ratio: null
+image_grid_pinpoints: null
+llava_config: {}
+trust_remote_code: false
 model_name_or_path: /tmp/format_1/model
 bits: 32
 quant_type: nf4
@@ -111,12 +141,14 @@ adapter: null
 mm_tunable_parts: null
 mm_lora_parts: null
 resolved:
-  data_fingerprint: 964e470f522ec7377fb60bdd27e0f6e137f4d20ef5fb064473d04c39c79355ad
-  groups_per_step: 2
+  data_fingerprint: 3514b3fc271ecbbf85f05f9896b13b950646b3048d66342fc6a11108a1eab899
+  groups_per_step: 4
   total_steps: 4
   choice:
-    token_budget: 81
+    token_budget: 452
     recomputed_layers: 0
   code_fingerprint: ''
+  config_fingerprint: 4c2829fdd52e405ccdc21fb8bdcb365d
+  base_weights: 6e527f725eccce1d8540bbb690f50de4
   lora_dpo: 0.1.0
 step: 2
