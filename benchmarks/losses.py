@@ -18,7 +18,6 @@ TRAINING_ROWS, HELD_OUT_ROWS, MARGIN = 96, 64, 2
 BESIDE = {
     "robust": "--label_smoothing 0.1",
     "udpo": "--label_smoothing 0.1",
-    "discopop": "--discopop_tau 0.2",
 }
 
 

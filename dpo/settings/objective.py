@@ -45,7 +45,9 @@ class LossOptions(BaseModel, title="options of single losses"):
     use_weighting: bool = Field(
         False, description="WPO: weigh a pair by how likely the policy is to write it."
     )
-    discopop_tau: float = Field(0.05, gt=0, description="discopop's temperature.")
+    discopop_tau: float = Field(
+        0.2, gt=0, description="discopop's temperature. Its paper's 0.05 draws margins the wrong way."
+    )
     margin_scale: float = Field(1.0, gt=0, description="Scales the score difference in LMFlow's soft labels.")
     simpo_gamma: float = Field(0.5, ge=0, description="simpo's target margin.")
     cpo_alpha: float | None = Field(None, ge=0, description="Weight of the NLL: 1 in cpo, and 0 in simpo.")

@@ -60,8 +60,7 @@ def gains(model, data):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_loss_trains_in_the_right_direction(llama, lists, tmp_path, capsys, name):
-    flags = {"discopop_tau": 0.2} if name == "discopop" else {}  # the next test has its default
-    assert train(llama, lists, loss_type=name, max_steps=6, learning_rate=3e-4, **WHOLE_SET | flags) == 0
+    assert train(llama, lists, loss_type=name, max_steps=6, learning_rate=3e-4, **WHOLE_SET) == 0
     first, *_, last = learning_metrics(tmp_path / "run")
     assert last["loss"] < first["loss"]
     said = capsys.readouterr().err
@@ -72,7 +71,8 @@ def test_every_loss_trains_in_the_right_direction(llama, lists, tmp_path, capsys
 
 
 def test_at_its_published_temperature_discopop_starts_the_wrong_way_and_says_so(llama, lists, capsys):
-    assert train(llama, lists, loss_type="discopop", max_steps=6, learning_rate=3e-4, **WHOLE_SET) == 0
+    flags = {"loss_type": "discopop", "discopop_tau": 0.05}
+    assert train(llama, lists, **flags, max_steps=6, learning_rate=3e-4, **WHOLE_SET) == 0
     assert "discopop has a local minimum" in capsys.readouterr().err
     best, worst = gains(llama, lists).mean(0)
     assert best < worst
