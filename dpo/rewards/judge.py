@@ -4,12 +4,14 @@ import hashlib
 import json
 import logging
 import os
+import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from data_utils.disk_cache import DiskCache
 from data_utils.errors import Stopped, UserError, first_line
@@ -20,7 +22,8 @@ log = logging.getLogger("lora_dpo")
 Verdict = TypeVar("Verdict")
 Request = str | list[dict[str, Any]]  # a user's message: text, or parts with pictures
 
-KEY_VARIABLE = "OPENAI_API_KEY"
+KEY_VARIABLE = "LORA_DPO_JUDGE_KEY"
+OPENAI_HOST = "api.openai.com"  # and its regions, such as eu.api.openai.com
 RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0)
 LONGEST_WAIT = 60.0  # that a server may ask for
 COUNTS = ("requests", "cached", "retries", "failures")
@@ -28,20 +31,63 @@ GIVE_UP_AFTER = 8  # requests of one batch that get no reply, before any gets on
 CACHE_BYTES = 2**30
 
 
+def is_openais(url: str, environment: Mapping[str, str]) -> bool:
+    """Whether the user's OPENAI_* variables are meant for this endpoint."""
+    if (origin := _origin(url)) is None:
+        return False
+    scheme, host, port = origin
+    is_openai = (scheme, port) == ("https", 443) and f".{host}".endswith(f".{OPENAI_HOST}")
+    return is_openai or origin == _origin(environment.get("OPENAI_BASE_URL", ""))
+
+
+def key_for(url: str, environment: Mapping[str, str]) -> str:
+    theirs = environment.get("OPENAI_API_KEY", "") if is_openais(url, environment) else ""
+    return theirs.strip() or environment.get(KEY_VARIABLE, "").strip()
+
+
+def _origin(url: str) -> tuple[str, str, int] | None:
+    try:
+        parts = urlsplit(url.strip())
+        port = parts.port or {"http": 80, "https": 443}[parts.scheme]
+    except (KeyError, ValueError):
+        return None
+    # Parsers differ on where a host with odd characters ends.
+    is_plain = re.fullmatch(r"[\w.:\[\]-]+", parts.netloc)
+    return (parts.scheme, parts.hostname, port) if parts.hostname and is_plain else None
+
+
 class Judge:
     def __init__(self, settings: JudgeSettings) -> None:
-        from openai import OpenAI
+        from openai import DefaultHttpxClient, OpenAI
 
-        self.settings, self.key = settings, os.environ.get(KEY_VARIABLE, "").strip()
+        url = str(settings.judge_url)
+        self.settings, self.key = settings, key_for(url, os.environ)
+        hooks = [] if is_openais(url, os.environ) else [self._keep_to_our_headers]
         self.client = OpenAI(
             base_url=settings.judge_url,
             api_key=self.key or "none",
             timeout=settings.judge_timeout,
             max_retries=0,
+            # A redirect would take the rows and the headers to a host that the user never named.
+            http_client=DefaultHttpxClient(follow_redirects=False, event_hooks={"request": hooks}),
         )
         self.cache, self.lock = DiskCache("judge", CACHE_BYTES), threading.Lock()
         self.counts, self.last_fault = Counter[str](), ""
         self.while_waiting: Callable[[], None] = lambda: None  # may raise, to stop
+
+    def _keep_to_our_headers(self, request: Any) -> None:
+        """The client adds OpenAI's organisation, project and custom headers from the environment."""
+        request.headers.clear()
+        request.headers.update(
+            {
+                "Host": request.url.netloc.decode(),
+                "User-Agent": "lora-dpo",
+                "Accept": "application/json",
+                "Content-Type": "application/json",
+                "Content-Length": str(len(request.content)),
+                "Authorization": f"Bearer {self.key or 'none'}",
+            }
+        )
 
     @classmethod
     def reached(cls, settings: JudgeSettings) -> "Judge":
@@ -116,7 +162,11 @@ class Judge:
                 pause, temperature, was_down = pause and 0.0, 0.7, False
             except openai.APIStatusError as error:
                 self.last_fault = f"HTTP {error.status_code}: {self._safe(error)}"
-                if 400 <= error.status_code < 500 and error.status_code not in (408, 409, 429):
+                if error.status_code < 400:
+                    self.last_fault = f"HTTP {error.status_code}, a redirect. Give --judge_url its target."
+                if error.status_code in (401, 403) and not self.key:
+                    self.last_fault += f" No key was sent. Set ${KEY_VARIABLE}."
+                if error.status_code < 500 and error.status_code not in (408, 409, 429):
                     return None, False  # it would be refused again
                 asked = error.response.headers.get("retry-after", "")
                 pause = pause and max(pause, min(float(asked), LONGEST_WAIT) if asked.isdecimal() else 0)

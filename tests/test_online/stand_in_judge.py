@@ -18,7 +18,7 @@ def serving(reply):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.seen.append(request | {"key": self.headers["Authorization"]})
+            server.seen.append(request | {"key": self.headers["Authorization"], "headers": str(self.headers)})
             answer = "OK" if text_of(request) == "Reply with OK." and server.greets else server.reply(request)
             body = {"choices": [{"index": 0, "message": {"role": "assistant", "content": answer}}]}
             if isinstance(answer, int):
@@ -27,6 +27,7 @@ def serving(reply):
                 self.send_response(answer if isinstance(answer, int) else 200)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Retry-After", "7")
+                self.send_header("Location", server.moved_to)
                 self.end_headers()
                 self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(body).encode())
 
@@ -34,7 +35,7 @@ def serving(reply):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.reply, server.greets = [], reply, True
+        server.seen, server.reply, server.greets, server.moved_to = [], reply, True, ""
         server.flags = {"judge_url": f"http://127.0.0.1:{server.server_port}/v1", "judge_model": "wise"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

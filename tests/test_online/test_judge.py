@@ -1,6 +1,7 @@
 """The judge: its faults against a stand-in, and its protocol against a real server."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,12 +18,13 @@ from data_utils.cache import cache_root
 from data_utils.groups import Group, Origin
 from data_utils.settings import MediaSettings
 from dpo.rewards import asking
-from dpo.rewards.judge import Judge, stop_if_mostly_failed
+from dpo.rewards.judge import Judge, key_for, stop_if_mostly_failed
 from dpo.saving.checkpoint_files import find_checkpoints
 from dpo.settings.online import JudgeSettings
 from tests.helpers import (
     SMOLLM,
     as_flags,
+    draw,
     free_port,
     learning_metrics,
     snapshot,
@@ -30,6 +32,7 @@ from tests.helpers import (
     train,
     train_flags,
     user,
+    write_rows,
 )
 from tests.test_online.common import JOB, questions
 from tests.test_online.stand_in_judge import serving, text_of
@@ -42,7 +45,7 @@ GROUP = Group(
 
 @pytest.fixture(autouse=True)
 def waits(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("LORA_DPO_JUDGE_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(dpo.rewards.judge, "time", SimpleNamespace(sleep=(slept := []).append))
     return slept
@@ -90,11 +93,76 @@ def test_a_lasting_fault_is_reported_and_not_cached(caplog, fault, attempts):
 
 
 def test_no_part_of_a_long_key_is_logged(monkeypatch, caplog):
-    monkeypatch.setenv("OPENAI_API_KEY", "madeup" * 60)
+    monkeypatch.setenv("LORA_DPO_JUDGE_KEY", "madeup" * 60)
     for fault in (401, "Your key is " + "madeup" * 60):
         with serving(lambda _, fault=fault: fault) as server:
             Judge(JudgeSettings(**server.flags)).ask(["Why?"], digit, 4)
     assert (caplog.text.count("[the key]"), "madeup" in caplog.text) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("url", "base_url", "key"),
+    [
+        ("https://api.openai.com/v1", "", "theirs"),
+        ("https://EU.api.openai.com:443/v1/", "", "theirs"),
+        ("http://api.openai.com/v1", "", "ours"),
+        ("https://api.openai.com:8443/v1", "", "ours"),
+        ("https://api.openai.com.example/v1", "", "ours"),
+        ("https://myapi.openai.com/v1", "", "ours"),
+        ("https://judge.example/api.openai.com", "", "ours"),
+        ("https://judge.example\\.api.openai.com/v1", "", "ours"),
+        ("https://judge.example/v1", "https://JUDGE.example:443/other", "theirs"),
+        ("http://judge.example/v1", "https://judge.example/v1", "ours"),
+        ("http://localhost:8000/v1", "http://localhost:8001/v1", "ours"),
+        ("http://localhost:port/v1", "http://localhost:port/v1", "ours"),
+    ],
+)
+def test_openais_key_is_chosen_only_for_its_own_endpoints(url, base_url, key):
+    keys = {"OPENAI_API_KEY": "theirs", "LORA_DPO_JUDGE_KEY": "ours"}
+    assert key_for(url, keys | {"OPENAI_BASE_URL": base_url}) == key
+
+
+@pytest.fixture
+def openai_account(monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", f"MARKER-{name}")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: MARKER-team\nUser-Agent: MARKER-agent")
+
+
+def test_openais_variables_go_to_the_users_own_base_url_and_follow_no_redirect(monkeypatch, openai_account):
+    with serving(lambda _: 307) as server, serving(lambda _: "7") as other:
+        server.moved_to = f"{other.flags['judge_url']}/chat/completions"
+        monkeypatch.setenv("OPENAI_BASE_URL", server.flags["judge_url"])
+        judge = Judge(JudgeSettings(**server.flags))
+        assert judge.ask(["Why?"], digit, 4) == [None]
+    (request,) = server.seen
+    assert (request["key"], "MARKER-team" in request["headers"]) == ("Bearer MARKER-API_KEY", True)
+    assert (other.seen, "redirect" in judge.last_fault) == ([], True)
+
+
+def test_a_judge_that_wants_a_key_gets_none_of_openais(monkeypatch, openai_account):
+    monkeypatch.delenv("LORA_DPO_JUDGE_KEY")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer MARKER")
+    with serving(lambda _: 401) as server:
+        judge = Judge(JudgeSettings(**server.flags))
+        judge.ask(["Why?"], digit, 4)
+    assert ("MARKER" in str(server.seen), "Set $LORA_DPO_JUDGE_KEY" in judge.last_fault) == (False, True)
+
+
+def test_a_judge_is_sent_only_what_it_needs(tiny_model, tmp_path, openai_account):
+    (folder := tmp_path / "MARKER-path").mkdir()
+    row = {"question": "Why?", "answer": "7", "hint": "Count.", "note": "MARKER-column"}
+    data = write_rows(folder / "rows.jsonl", [row | {"image": draw(folder / "MARKER.png")}])
+    job = {"reward": ["judge", "checker"], "system_prompt": "MARKER-system", "max_steps": 1}
+    with serving(lambda request: "5" if "10 (best)" in text_of(request) else "low") as server:
+        assert train(tiny_model("llava"), data, **JOB | server.flags | job) == 0
+    # A rating is of an answer to the whole conversation. The checker needs only the question.
+    assert {
+        ("10 (best)" in text_of(request), *re.findall(r"MARKER[-\w]*", str(request)))
+        for request in server.seen
+    } == {(True, "MARKER-system"), (False,)}
+    assert {request["key"] for request in server.seen} == {f"Bearer {KEY}"}
 
 
 def test_a_dead_judge_is_given_up_on():
