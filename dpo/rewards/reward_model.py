@@ -1,5 +1,6 @@
 """A sequence classifier as a reward. It reads text only."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from dpo.rewards.rewarding import Answered
 from models.describing import stored_config
 from models.hardware import card_of, compute_dtype
 from models.settings import ModelSettings
+
+log = logging.getLogger("lora_dpo")
 
 FLAG = "--reward_model"
 
@@ -42,17 +45,24 @@ def load_reward_model(
         raise UserError(f"Cannot load {FLAG} {name}: {first_line(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{FLAG} {name} lacks {missing[0]}, which would be random.")
+    positions = getattr(model.config, "max_position_embeddings", None)
+    room = min(tokenizer.model_max_length, positions or tokenizer.model_max_length)
 
     @torch.no_grad()
     def score(answered: Answered) -> list[float]:
         no_media = {"image": "", "video": ""}
         chat = [{"role": m["role"], "content": as_string(m, no_media)} for m in answered.group.prompt]
-        return [float(model(**encode(chat, text).to(device)).logits) for text in answered.texts]
+        inputs = [encode(chat, text) for text in answered.texts]
+        if any(one["input_ids"].shape[1] > room for one in inputs):
+            # Cut to fit, answers would be ranked by their beginnings. With equal scores, it ranks none.
+            log.warning(f"{answered.group.origin}: {FLAG} reads {room:,} tokens, too few to rank this row.")
+            return [0.0] * len(inputs)
+        return [float(model(**one.to(device)).logits) for one in inputs]
 
     def encode(chat: list[dict[str, str]], text: str) -> Any:
         if tokenizer.chat_template:
             whole = [*chat, {"role": "assistant", "content": text}]
             return tokenizer.apply_chat_template(whole, return_dict=True, return_tensors="pt")
-        return tokenizer("\n".join(m["content"] for m in chat), text, truncation=True, return_tensors="pt")
+        return tokenizer("\n".join(m["content"] for m in chat), text, verbose=False, return_tensors="pt")
 
     return score
