@@ -16,7 +16,7 @@ from dpo.online.lessons import Lesson, Mode, lesson_of, mode_of
 from dpo.ranks import from_all_ranks, is_first_rank
 from dpo.rewards import asking, builtin
 from dpo.rewards.judge import stop_if_mostly_failed
-from dpo.rewards.rewarding import Answered, Rewards, relaxed_accuracies, reward_metrics
+from dpo.rewards.rewarding import Answered, Rewards, accuracies, accuracy_metrics, reward_metrics
 from dpo.settings.online import DYME
 from dpo.settings.training import TrainSettings
 from dpo.stopping import Watch
@@ -88,8 +88,9 @@ class Rollouts:
             with self.watch.apart():
                 own |= _without_media(self._answer(dataset, prompts, greedy, 0, budget))
         batch = list(_of_all_ranks(own).values())
-        right = relaxed_accuracies(batch)
-        return ({"accuracy": fmean(right)} if right else {}) | reward_metrics(batch) | self._judges_counts()
+        return (
+            accuracy_metrics(batch, self.rewards.is_relaxed) | reward_metrics(batch) | self._judges_counts()
+        )
 
     def _answer(
         self,
@@ -111,9 +112,7 @@ class Rollouts:
     def _mode(self, answered: Answered) -> Mode:
         if self.settings.loss_type[0] not in DYME:
             return "grpo"
-        if "accuracy" in answered.rewards:  # which may be the user's own
-            return mode_of([value or 0.0 for value in answered.rewards["accuracy"]])
-        return mode_of([builtin.accuracy(text, answered.group.known["answer"]) for text in answered.texts])
+        return mode_of(accuracies(answered))
 
     def _targets(self, dataset: Dataset, failed: dict[int, Answered], outline: str) -> dict[int, list[int]]:
         """A hint that the refiner fails on is imitated as it is."""

@@ -4,6 +4,8 @@ model_name_or_path: llava-hf/llava-onevision-qwen2-0.5b-ov-hf
 bits: 4
 lora_enable: true
 loss_type: dyme
+# DyME's own rule for right answers, with ChartQA's 5% on held-out numbers.
+reward: [format, relaxed_accuracy, thinking]
 num_generations: 8
 max_completion_length: 300
 model_max_length: 8192

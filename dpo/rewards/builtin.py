@@ -31,8 +31,8 @@ def format_reward(text: str) -> float:
     return float(text.lower().count(FLAG.lower()) == 1)
 
 
-def accuracy(text: str, answer: Any, tolerance: float = 0.0) -> float:
-    """`answer` is one, or a list of all that count as right."""
+def relaxed_accuracy(text: str, answer: Any, tolerance: float = 0.0) -> float:
+    """DyME's own rule. `answer` is one, or a list of all that count as right."""
     prediction = thinking_and_prediction(text)[1]
     return float(any(_agree(prediction, _bare(gold.lower()), tolerance) for gold in right_answers(answer)))
 

@@ -16,19 +16,23 @@ from data_utils.errors import UserError
 from data_utils.groups import Group
 from dpo.plugins import failure_in, load_function
 from dpo.rewards import asking, builtin
+from dpo.rewards.grading import Grade, grade
 from dpo.rewards.judge import Judge
 from dpo.settings.online import DYME
 
 DEFAULTS = ("format", "accuracy", "thinking")
+DYMES_OWN = ("format", "relaxed_accuracy", "thinking")
 # The columns that each needs in every row.
 BUILT_IN = {
     "format": (),
     "accuracy": ("answer",),
+    "relaxed_accuracy": ("answer",),
     "thinking": ("hint",),
     "checker": ("answer", "hint"),
     "judge": (),
 }
 BY_JUDGE = ("checker", "judge")
+UNPARSED = "completions/unparsed_ratio"
 
 Values = list[float | None]  # None where a reward has nothing to say
 
@@ -43,6 +47,7 @@ class Answered:
     finished: list[bool]  # or cut
     rewards: dict[str, Values] = field(default_factory=dict)
     totals: list[float] = field(default_factory=list)
+    grades: list[Grade] = field(default_factory=list)  # if the accuracy reward has given them
 
 
 @dataclass(frozen=True)
@@ -76,9 +81,15 @@ class Rewards:
         }
         if len(functions) < len(names):
             raise UserError("--reward names one function twice. Use --reward_weights, or rename it.")
-        # Unless it was asked for, thinking passes over the rows that have no hint.
-        needed = (column for name in settings.reward or DEFAULTS[:2] for column in BUILT_IN.get(name, ()))
+        # Among the defaults, and DyME's own three, thinking passes over the rows that have no hint.
+        required = names[:2] if not settings.reward or tuple(names) == DYMES_OWN else names
+        needed = (column for name in required for column in BUILT_IN.get(name, ()))
         return cls(dict(functions), weights, tuple(dict.fromkeys(needed)), judge)
+
+    @property
+    def is_relaxed(self) -> bool:
+        """Whether held-out answers are graded by DyME's own rule."""
+        return "relaxed_accuracy" in self.functions and "accuracy" not in self.functions
 
     def needs_in_training(self, loss_type: str, samples: int) -> Needs:
         imitated = ("answer", "hint") if loss_type in DYME else ()
@@ -100,10 +111,38 @@ class Rewards:
             ]
 
 
-def relaxed_accuracies(batch: list[Answered]) -> list[float]:
-    """Of each first completion, where the row has an answer."""
-    keyed = (answered for answered in batch if "answer" in answered.group.known)
-    return [builtin.accuracy(a.texts[0], a.group.known["answer"], builtin.RELAXED) for a in keyed]
+def grades(batch: list[Answered], relaxed: bool = False) -> list[Grade | None]:
+    """Of each first completion. None where the row has no answer. `relaxed` is DyME's rule, with 5%."""
+    rule = _relaxed_grade if relaxed else _grade
+    return [rule(answered, 0) if "answer" in answered.group.known else None for answered in batch]
+
+
+def accuracy_metrics(batch: list[Answered], relaxed: bool) -> dict[str, float]:
+    if not (found := list(filter(None, grades(batch, relaxed)))):
+        return {}
+    return {
+        "accuracy": fmean(one.right for one in found),
+        UNPARSED: fmean(one.extracted is None for one in found),
+    }
+
+
+def accuracies(answered: Answered) -> list[float]:
+    """What DyME's switch goes by: the run's reward for accuracy, which may be the user's own."""
+    for name in ("accuracy", "relaxed_accuracy"):
+        if name in answered.rewards:
+            return [value or 0.0 for value in answered.rewards[name]]
+    return [float(_grade(answered, k).right) for k in range(len(answered.texts))]
+
+
+def _grade(answered: Answered, k: int) -> Grade:
+    row = answered.group.known
+    return grade(answered.texts[k], row["answer"], row.get("question", ""), answered.finished[k])
+
+
+def _relaxed_grade(answered: Answered, k: int) -> Grade:
+    text = answered.texts[k]
+    right = builtin.relaxed_accuracy(text, answered.group.known["answer"], builtin.RELAXED)
+    return Grade(bool(right), builtin.thinking_and_prediction(text)[1] or None)
 
 
 def reward_metrics(batch: list[Answered]) -> dict[str, float]:
@@ -116,11 +155,16 @@ def reward_metrics(batch: list[Answered]) -> dict[str, float]:
         },
         "completions/mean_length": [len(ids) for a in batch for ids in a.ids],
         "completions/clipped_ratio": [not finished for a in batch for finished in a.finished],
+        UNPARSED: [one.extracted is None for a in batch for one in a.grades],
     }
     return {name: fmean(numbers) for name, numbers in values.items() if numbers}
 
 
 def _built_in(name: str, judge: Any, settings: Any, batch: list[Answered]) -> Values:
+    if name == "accuracy":
+        for answered in batch:
+            answered.grades = [_grade(answered, k) for k in range(len(answered.texts))]
+        return [float(one.right) for answered in batch for one in answered.grades]
     groups, texts = [a.group for a in batch for _ in a.texts], [text for a in batch for text in a.texts]
     if name in BY_JUDGE:
         return (
@@ -130,7 +174,7 @@ def _built_in(name: str, judge: Any, settings: Any, batch: list[Answered]) -> Va
         )
     score: dict[str, Callable[[str, dict[str, Any]], float | None]] = {
         "format": lambda text, _: builtin.format_reward(text),
-        "accuracy": lambda text, row: builtin.accuracy(text, row["answer"]),
+        "relaxed_accuracy": lambda text, row: builtin.relaxed_accuracy(text, row["answer"]),
         "thinking": lambda text, row: builtin.thinking(text, row["hint"]) if "hint" in row else None,
     }
     return [score[name](text, group.known) for text, group in zip(texts, groups, strict=True)]

@@ -26,7 +26,7 @@ class JudgeSettings(BaseModel, title="judge"):
     judge_url: str | None = Field(
         None,
         description="An OpenAI-compatible endpoint, such as http://localhost:8000/v1. Its key is read from "
-        "$OPENAI_API_KEY.",
+        "$LORA_DPO_JUDGE_KEY, or from $OPENAI_API_KEY for OpenAI and for $OPENAI_BASE_URL.",
     )
     judge_model: str | None = Field(None, description="The name of the model there.")
     judge_timeout: float = Field(120.0, gt=0, description="Seconds to wait for one reply.")
@@ -40,7 +40,9 @@ class JudgeSettings(BaseModel, title="judge"):
         if parts.scheme not in ("http", "https") or not parts.netloc:
             raise ValueError("--judge_url should start with http:// or https://.")
         if "@" in parts.netloc or parts.query:
-            raise ValueError("--judge_url is stored and logged, so it must hold no key. Set $OPENAI_API_KEY.")
+            raise ValueError(
+                "--judge_url is stored and logged, so it must hold no key. Set $LORA_DPO_JUDGE_KEY."
+            )
         return self
 
 
@@ -51,8 +53,8 @@ class SamplingSettings(JudgeSettings, title="sampling and rewards"):
     reward: list[str] | None = Field(
         None,
         min_length=1,
-        description="One or several, to be added: format, accuracy, thinking, checker, judge, or your own as "
-        "path.py:function. In training, by default the first three.",
+        description="One or several, to be added: format, accuracy, thinking, relaxed_accuracy, checker, "
+        "judge, or your own as path.py:function. In training, by default the first three.",
     )
     reward_weights: list[float] | None = Field(None, description="A weight for each reward. By default, 1.")
 

@@ -84,11 +84,9 @@ def test_each_branch_of_the_switch():
         ("Answer: reddish", "red", 0, 0),
     ],
 )
-def test_accuracy(text, answer, exact, relaxed):
-    assert (builtin.accuracy(text, answer), builtin.accuracy(text, answer, builtin.RELAXED)) == (
-        exact,
-        relaxed,
-    )
+def test_dymes_own_rule(text, answer, exact, relaxed):
+    found = [builtin.relaxed_accuracy(text, answer, tolerance) for tolerance in (0, builtin.RELAXED)]
+    assert found == [exact, relaxed]
 
 
 def test_format_and_thinking():
