@@ -22,7 +22,7 @@ from dpo.inference.run_behind import are_its_own_rows, as_a_run
 from dpo.preparing.composing import compose
 from dpo.rewards import asking
 from dpo.rewards.judge import Judge, stop_if_mostly_failed
-from dpo.rewards.rewarding import BY_JUDGE, Answered, Rewards, grades, reward_metrics
+from dpo.rewards.rewarding import BY_JUDGE, Answered, Rewards, accuracy_metrics, grades, reward_metrics
 from dpo.saving.output_dir import read_run_config
 from dpo.saving.storage import check_output_file, replacing
 from dpo.settings.answering import EvalSettings
@@ -123,8 +123,9 @@ def _by_generation(
     policy = settings.model_copy(update=asked)
     batch = _greedy_answers(policy, sources, needs)
     figures: dict[str, float] = {"rows": len(batch)}
-    if right := [float(one.right) for one in grades(batch, bool(rewards and rewards.is_relaxed)) if one]:
-        figures |= {"accuracy": fmean(right)} | interval("accuracy", right)
+    relaxed = bool(rewards and rewards.is_relaxed)
+    if right := [float(one.right) for one in grades(batch, relaxed) if one]:
+        figures |= accuracy_metrics(batch, relaxed) | interval("accuracy", right)
     if rewards:
         rewards.give(batch)
     if rewards and rewards.judge:
