@@ -14,9 +14,9 @@ from data_utils.errors import UserError
 from data_utils.groups import EncodedGroup
 from dpo import __version__
 from dpo.launch import device_of, join_ranks
+from dpo.preparing.as_trained import NO_DATA
 from dpo.preparing.backbone import inspect_model
 from dpo.preparing.compiling import start_compiler
-from dpo.preparing.provenance import NO_DATA
 from dpo.settings.commands import DoctorSettings, ScoreSettings
 from dpo.shipping.drift import rows_to_compare
 from models.fast_paths import COMPILED, choose_fast_paths

@@ -90,10 +90,10 @@ def _collected(answers: list[Answers]) -> dict[str, Answered]:
     for key, first in zip(answers[0].keys, answers[0], strict=True):
         if all(first.group.origin in other for other in others):
             parts = [first, *(other[first.group.origin] for other in others)]
-            fields = (
+            texts, ids, finished = (
                 [item for a in parts for item in getattr(a, name)] for name in ("texts", "ids", "finished")
             )
-            batch[key] = Answered(first.group, *fields)
+            batch[key] = Answered(first.group, texts, ids, finished)
     return batch
 
 
@@ -135,7 +135,7 @@ def _write(batch: list[Answered], models: list[str], output: Output) -> None:
         )
     output.write_lines(map(json_line, rows))
     if cut := sum(row["finished"].count(False) for row in rows):
-        log.info(f"{cut:,} answer(s) were cut at --max_completion_length. train gives them no end marker.")
+        log.info(f"{cut:,} answer(s) were cut at --max_completion_length, and will get no end marker.")
     log.info(
         f"Wrote {len(rows):,} groups to {output.path}, and left out {len(batch) - len(rows):,} whose scores tie."
     )

@@ -47,7 +47,7 @@ class Generating:
             if run.has_separate_reference:
                 start = {"model_name_or_path": run.ref_model_name_or_path, "adapter": None}
             others = {answered.group.origin: answered.texts[0] for answered in self._answers(start)[1]}
-        figures = {}
+        figures: dict[str, float] = {}
         for prefix, chosen in self.model.parts_of(dataset).items():
             own = [answered for answered, is_in in zip(batch, chosen, strict=True) if is_in]
             self.records |= {a.group.origin: _record(a) | {"trained": prefix == "trained"} for a in own}

@@ -94,7 +94,7 @@ def preference_metrics(model: Evaluated, sources: Sources) -> dict[str, float]:
     base, dataset = blueprint.base, blueprint.datasets[-1]
     if trained and settings.lora_enable:
         check_base(base, trained)
-    accelerator, figures = build_accelerator(base.device, base.dtype, [], ""), {}
+    accelerator, figures = build_accelerator(base.device, base.dtype, [], ""), dict[str, float]()
     with prefetching(base.encoder) as prefetcher:
         split = Split(settings.token_budget or TOKEN_BUDGET, padded=True)
         parts = {prefix: dataset.only(chosen) for prefix, chosen in model.parts_of(dataset).items()}

@@ -89,7 +89,9 @@ class Resolved:
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        values = {"first_format": 1} | stored | {"choice": stored["choice"] and Choice(**stored["choice"])}
+        values: dict[str, Any] = (
+            {"first_format": 1} | stored | {"choice": stored["choice"] and Choice(**stored["choice"])}
+        )
         return cls(**{field.name: values[field.name] for field in fields(cls)})
 
     def as_stored(self) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Provenance:
         return cls(values, resolved, 0, start, template, has_video, *keys)
 
     def to_json(self) -> str:
-        fields = vars(self) | {"resolved": self.resolved.as_stored()}
+        fields: dict[str, Any] = vars(self) | {"resolved": self.resolved.as_stored()}
         for name in ("trained", "held_out"):
             if fields[name] is not None:
                 fields[name] = base64.b64encode(fields[name].astype("<i8").tobytes()).decode()
@@ -156,5 +156,5 @@ def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
             return list(map(public, value))
         return WITHHELD if isinstance(value, str) and os.path.isabs(value) else value
 
-    local = {"path_map": {}, "judge_url": None, "judge_model": None, "run_name": None}
+    local: dict[str, Any] = {"path_map": {}, "judge_url": None, "judge_model": None, "run_name": None}
     return {name: local.get(name, v if name in TEXTS else public(v)) for name, v in settings.items()}
