@@ -7,16 +7,18 @@ import gc
 import hashlib
 import json
 import os
+import secrets
 import sys
 import tempfile
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from data_utils.cache import cache_root, temporary_folder
+from data_utils.cache import Hold, private_folder, temporary_folder
 from data_utils.errors import Stopped, UserError
 from data_utils.writing import json_line
 from dpo.console import log_to_stderr
@@ -30,6 +32,8 @@ Place: TypeAlias = str | os.PathLike[str]
 # A path or a hub name, rows as dicts, or a datasets.Dataset. Pictures may be PIL images.
 Data: TypeAlias = Place | Iterable[Mapping[str, Any]]
 Metrics: TypeAlias = dict[str, Any]
+
+_rows_in_use: deque[Hold] = deque(maxlen=2)  # a call's training rows, and its held-out ones
 
 
 def train(
@@ -112,17 +116,22 @@ def _path_of(data: Any) -> str | None:
     if hasattr(data, "cast_column"):  # a datasets.Dataset, whose media needs no decoding to be copied
         data = data.with_format("arrow").iter(1000)
         data = (row for table in data for row in table.to_pylist())
-    folder = cache_root() / "rows"
+    name, digest = f"{secrets.token_hex(16)}.partial", hashlib.sha256()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=folder)
+        hold = Hold(aside := private_folder("rows") / name, create=True)
     except OSError:
-        descriptor, name = tempfile.mkstemp(dir=temporary_folder())
-    digest = hashlib.sha256()
-    with open(descriptor, "wb") as file:
-        for line in (json_line(row).encode(errors="backslashreplace") for row in data):
-            file.write(line)
-            digest.update(line)
-    path = Path(name).with_name(f"{digest.hexdigest()[:32]}.jsonl")
-    Path(name).unlink() if path.exists() else Path(name).rename(path)
+        hold = Hold(aside := temporary_folder() / name, create=True)
+    try:
+        with aside.open("wb") as file:
+            for line in (json_line(row).encode(errors="backslashreplace") for row in data):
+                file.write(line)
+                digest.update(line)
+        path = aside.with_name(f"{digest.hexdigest()[:32]}.jsonl")
+        try:
+            hold = Hold(path)  # an earlier copy stays, since its index goes by its time
+        except FileNotFoundError:
+            aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+    _rows_in_use.append(hold)
     return str(path)

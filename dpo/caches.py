@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
+from data_utils.cache import raise_limit, size_limit
 from data_utils.disk_cache import DiskCache
 from data_utils.groups import Origin
 from dpo.settings.training import TrainSettings
@@ -15,7 +16,7 @@ from models.vision import FeatureCache
 
 log = logging.getLogger("lora_dpo")
 
-SCORES_GIB, FEATURES_GIB = 8, 20  # a group's scores take one or two blocks of 4 KiB
+FEATURES_GIB = 20  # half the cache: they are large, and would leave the scores no room
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Caches:
 
 
 def score_cache(identity: str) -> TensorCache:
-    return TensorCache(_store("reference scores", SCORES_GIB), identity)
+    return TensorCache(_store("reference scores"), identity)
 
 
 def feature_cache(
@@ -52,7 +53,9 @@ def feature_cache(
             "No vision features are stored, as this run reads none twice. --vision_cache_gib stores them."
         )
     # Even then it is open for reading: an earlier epoch or another run may have left features.
-    store = _store("vision features", settings.vision_cache_gib or FEATURES_GIB)
+    limit = int((settings.vision_cache_gib or FEATURES_GIB) * GIB)
+    raise_limit("vision-features", limit - FEATURES_GIB * GIB)
+    store = _store("vision features", limit)
     return FeatureCache(store, identity, wanted)
 
 
@@ -68,7 +71,8 @@ def _read_again(usages: list[Usage]) -> set[Origin]:
     }
 
 
-def _store(what: str, limit_gib: float) -> DiskCache:
-    store = DiskCache(what.replace(" ", "-"), int(limit_gib * GIB))
-    log.info(f"Cache of {what}: {store.folder}, {in_words(store.size())} of at most {in_words(store.limit)}.")
+def _store(what: str, limit: int | None = None) -> DiskCache:
+    store, whole = DiskCache(what.replace(" ", "-"), limit), size_limit()
+    most = in_words(min(limit or whole, whole))
+    log.info(f"Cache of {what}: {store.folder}, {in_words(store.size())} of at most {most}.")
     return store

@@ -1,8 +1,14 @@
 """The index of a source: an Arrow file in the cache with a record per row, mapped and never loaded whole."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Iterator
+import os
+import re
+import secrets
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -13,7 +19,15 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from data_utils.cache import cache_root, temporary_folder, warn_unwritable
+from data_utils.cache import (
+    Hold,
+    is_temporary,
+    private_folder,
+    remove_unless_held,
+    sweep,
+    temporary_folder,
+    warn_unwritable,
+)
 from data_utils.errors import RowError, UserError
 from data_utils.groups import Origin
 from data_utils.indexing.records import SCHEMA, Examiner, unpack_group
@@ -26,6 +40,8 @@ from data_utils.settings import DataSettings
 log = logging.getLogger("lora_dpo")
 
 INDEXES_PER_SOURCE = 3  # each holds a copy of the rows
+OF_AN_INDEX = re.compile(r"(?P<stem>(?P<source>[0-9a-f]{20})(-[0-9a-f]{20})?)\..+")
+SOURCES = b"sources"  # in an index's metadata: the stamp of each file that it was read from
 
 
 def load_index(parts: list[Part], selection: Selection, examiner: Examiner) -> tuple[pa.Table, Path]:
@@ -40,7 +56,9 @@ def load_index(parts: list[Part], selection: Selection, examiner: Examiner) -> t
     key = _digest([_code_version(), Path.cwd(), rows, settings, encoder])
     name = f"{source}-{key}.arrow"
     try:
-        return _index_at(cache_root() / "index" / name, parts, selection, examiner)
+        # What lasts only as long as the process, such as a prompt from the command line, leaves no copy.
+        if not is_temporary(Path(parts[0].name)):
+            return _index_at(private_folder("index") / name, parts, selection, examiner)
     except OSError as error:
         warn_unwritable(error)
     try:
@@ -56,23 +74,54 @@ def _index_at(
     path: Path, parts: list[Part], selection: Selection, examiner: Examiner
 ) -> tuple[pa.Table, Path]:
     source = path.name.partition("-")[0]
-    path.parent.mkdir(parents=True, exist_ok=True)
     # Ranks, and runs that share a cache, wait for whichever came first.
     with FileLock(path.with_name(f"{source}.lock")):
         table = None if examiner.decode_video else _open(path)
         if table is None or not _still_true(table, examiner):
             del table  # Windows cannot replace a file that is still mapped
-            table = _build(
-                path, _selected_rows(parts, selection, examiner), examiner, Path(parts[0].name).name
-            )
+            table = _build(path, _selected_rows(parts, selection, examiner), examiner, parts)
+            sweep()
         with suppress(OSError):
             path.touch()
-            by_age = sorted(
-                path.parent.glob(f"{source}-*.arrow"), key=lambda other: -other.stat().st_mtime_ns
-            )
-            for old in by_age[INDEXES_PER_SOURCE:]:
-                old.unlink()
+    with suppress(OSError):
+        _sweep_indexes(path.parent)
     return table, path
+
+
+def _sweep_indexes(folder: Path) -> None:
+    """A copy of rows does not outlive them, and a list of bad rows goes with its index."""
+    seen = Counter[str]()
+    for path in sorted(folder.iterdir(), key=lambda path: (path.suffix != ".arrow", -_time_of(path))):
+        if not (name := OF_AN_INDEX.fullmatch(path.name)):
+            continue
+        if path.suffix == ".arrow":
+            is_wanted = seen[name["source"]] < INDEXES_PER_SOURCE and _has_its_sources(path)
+            seen[name["source"]] += is_wanted
+        else:
+            is_wanted = ".bad_rows." in path.name and (folder / f"{name['stem']}.arrow").exists()
+        if not is_wanted:
+            remove_unless_held(path)
+
+
+def _time_of(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime_ns
+    return 0
+
+
+def _has_its_sources(path: Path) -> bool:
+    with suppress(OSError, KeyError, pa.ArrowException), pa.memory_map(str(path)) as file:
+        stamps = json.loads((pa.ipc.open_file(file).schema.metadata or {})[SOURCES])
+        return stamps == _stamps_of(stamps)
+    return False
+
+
+def _stamps_of(files: Iterable[str]) -> dict[str, Any]:
+    return {os.path.abspath(file): stamp(file) for file in files}
+
+
+def _files_of(part: Part) -> list[str]:
+    return [part.name] if part.dataset is None else [file["filename"] for file in part.dataset.cache_files]
 
 
 def _selected_rows(
@@ -88,12 +137,16 @@ def _selected_rows(
             yield origin, content, roles is not None and roles[index] == HELD_OUT
 
 
-def _build(path: Path, rows: Iterator[tuple[Origin, Any, bool]], examiner: Examiner, name: str) -> pa.Table:
-    aside = path.with_suffix(".partial")
+def _build(
+    path: Path, rows: Iterator[tuple[Origin, Any, bool]], examiner: Examiner, parts: list[Part]
+) -> pa.Table:
+    hold = Hold(aside := path.with_name(f"{path.stem}.{secrets.token_hex(4)}.partial"), create=True)
+    name, files = Path(parts[0].name).name, [file for part in parts for file in _files_of(part)]
+    schema = SCHEMA.with_metadata({SOURCES: json.dumps(_stamps_of(files))})
     quiet = not log.isEnabledFor(logging.INFO)
     try:
         with (
-            pa.ipc.new_file(str(aside), SCHEMA) as file,
+            pa.ipc.new_file(str(aside), schema) as file,
             tqdm(desc=f"Checking {name}", unit=" rows", delay=1, leave=False, disable=quiet) as bar,
         ):
             for batch in examine_all(rows, examiner):
@@ -102,12 +155,19 @@ def _build(path: Path, rows: Iterator[tuple[Origin, Any, bool]], examiner: Exami
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
-    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+    return _mapped(path, hold)
+
+
+def _mapped(path: Path, hold: Hold) -> pa.Table:
+    """It is held for as long as the table lives: a file server takes a deleted file from under its map."""
+    table = pa.ipc.open_file(pa.memory_map(str(path))).read_all().replace_schema_metadata()
+    weakref.finalize(table, lambda _: None, hold)
+    return table
 
 
 def _open(path: Path) -> pa.Table | None:
     try:
-        table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        table = _mapped(path, Hold(path))
         table.validate(full=True)
     except (OSError, pa.ArrowException):
         return None

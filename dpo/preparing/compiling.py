@@ -1,9 +1,8 @@
 """Whether a run compiles its layers, and where the result is kept."""
 
 import logging
-import tempfile
 
-from data_utils.cache import cache_root, temporary_folder, warn_unwritable
+from data_utils.cache import COMPILED, cache_folder, temporary_folder, warn_unwritable
 from dpo.memory.choosing import Choice
 from dpo.memory.fitting import Fitting
 from dpo.usage import Usage
@@ -32,13 +31,11 @@ def should_compile(fitting: Fitting, usages: list[Usage], earlier: Choice | None
 
 
 def start_compiler() -> None:
-    folder = cache_root() / "compiled"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        folder = cache_folder(COMPILED)
     except OSError as error:
         warn_unwritable(error)
-        folder = temporary_folder() / "compiled"
+        folder = temporary_folder() / COMPILED
     log.info(
         f"Compiling the layers. That takes a minute or two, unless they are in {prepare_compiler(folder)}."
     )

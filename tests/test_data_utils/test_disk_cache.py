@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import data_utils.disk_cache
-from data_utils.disk_cache import BLOCK, DiskCache
+from data_utils.cache import BLOCK, private_folder
+from data_utils.disk_cache import DiskCache
 
 
 def files_of(cache):
@@ -68,6 +69,7 @@ def test_at_its_limit_it_drops_other_runs_oldest_entries_and_keeps_its_own(caplo
 
 def test_files_that_are_not_its_own_are_neither_counted_nor_dropped():
     cache = DiskCache("test", BLOCK)
+    private_folder("test")
     mine = [cache.folder / "model" / "model.safetensors", cache.folder / "ab" / ("c" * 62)]
     for path in mine:
         path.parent.mkdir(parents=True)

@@ -106,7 +106,7 @@ def test_epochs_evaluations_resumed_runs_and_sweeps_compute_nothing_twice(
         assert train(model, pictures, max_steps=4, **job, **changes) == 0
         assert not work
     said = capsys.readouterr().err
-    assert f"{os.environ['LORA_DPO_CACHE']}/reference-scores, 12 KiB of at most 8.0 GiB" in said
+    assert f"{os.environ['LORA_DPO_CACHE']}/reference-scores, 12 KiB of at most 40.0 GiB" in said
     assert f"{os.environ['LORA_DPO_CACHE']}/vision-features, " in said
     assert "before the first update" not in said
 
