@@ -16,6 +16,8 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from data_utils.errors import UserError, first_line
+from dpo.reporting.disclosure import disclosed_settings, wandb_settings
+from dpo.reporting.visible import visible
 from dpo.saving.output_dir import METRICS
 from dpo.saving.storage import replacing
 from dpo.settings.training import TrainSettings
@@ -32,6 +34,7 @@ def tracker_names(settings: TrainSettings) -> list[str]:
         if find_spec(name) is None:
             raise UserError(f"--report_to {name} needs `pip install {name}`. Or set --report_to none.")
     if "wandb" in names:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # tracebacks have paths
         import wandb
 
         try:
@@ -110,10 +113,7 @@ class Tracker:
                 import wandb
 
                 columns = list(dict.fromkeys(column for row in rows for column in row))
-                cells = [
-                    [wandb.Image(v) if isinstance(v, Image.Image) else v for v in map(row.get, columns)]
-                    for row in rows
-                ]
+                cells = [[_cell(row.get(column)) for column in columns] for row in rows]
                 tracker.log({name: wandb.Table(columns=[*columns], data=cells), STEP_AXIS: step})
 
     def state_dict(self) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class Tracker:
 
     def _start_trackers(self) -> bool:
         """Returns whether wandb had to go offline for want of a login."""
-        values = self.settings.model_dump(mode="json").items()
+        values = disclosed_settings(self.settings).items()
         # tensorboard takes no lists or mappings.
         config = {
             name: json.dumps(value) if isinstance(value, list | dict) else value for name, value in values
@@ -184,12 +184,14 @@ class Tracker:
         """Arguments beat WANDB_* variables, so none is given where the user, or a sweep, has set one."""
         import wandb
 
-        name = self.settings.run_name or os.environ.get("WANDB_NAME") or self.settings.output_dir.name
         self.wandb_id = os.environ.get("WANDB_RUN_ID") or self.wandb_id
+        loss = self.settings.loss_type[0].rpartition(":")[2]
+        name = self.settings.run_name or os.environ.get("WANDB_NAME") or f"{loss}-{self.wandb_id}"
         options = {
             "id": self.wandb_id,
             "name": name,
             "dir": os.environ.get("WANDB_DIR") or self.settings.output_dir,
+            "settings": wandb_settings(),
         }
         if wandb.setup().settings.mode not in ("online", "shared"):
             return options
@@ -209,6 +211,14 @@ class Tracker:
                 tracker.tracker.finish(exit_code=int(failed))
                 if offline:
                     log.info(f"To upload the curves: wandb login && wandb sync {folder}")
+
+
+def _cell(value: Any) -> Any:
+    import wandb
+
+    if isinstance(value, Image.Image):
+        return wandb.Image(value)
+    return visible(value) if isinstance(value, str) else value
 
 
 def _headline(metrics: dict[str, float]) -> str:

@@ -35,6 +35,7 @@ MAY_CHANGE = {
     *("judge_url", "judge_timeout", "judge_concurrency"),
     *("bf16", "fp16"),  # trained weights and the optimiser's state are fp32 in any case
     *("per_device_train_batch_size", "gradient_accumulation_steps", "generate_during_eval"),
+    "log_completions",
     *HubSettings.model_fields,
 } - {"seed", *PairingSettings.model_fields}
 WEIGHTS = ("model_name_or_path", "adapter", "ref_model_name_or_path")

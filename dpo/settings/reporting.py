@@ -12,6 +12,9 @@ class ShowingSettings(BaseModel, title="samples"):
     generate_during_eval: int | bool = Field(
         0, description=f"Held-out prompts that policy and reference answer at each evaluation. True: {A_FEW}."
     )
+    log_completions: bool = Field(
+        False, description="GRPO and DyME: send some prompts, and the answers sampled for them, to wandb."
+    )
 
     @field_validator("generate_during_eval", mode="before")
     @classmethod

@@ -1,11 +1,16 @@
 """metrics.jsonl, real offline wandb, and tensorboard."""
 
 import json
+import shutil
+import socket
+import subprocess
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import read_lines, run_python, train, train_flags
+from dpo.reporting.disclosure import WITHHELD, disclosed_settings, wandb_settings
+from dpo.settings.training import TrainSettings
+from tests.helpers import pairs, read_lines, run_python, snapshot, train, train_flags, write_rows
 from tests.test_online.common import JOB, questions, rewards
 
 TRL_NAMES = {
@@ -147,9 +152,73 @@ def test_tensorboard_holds_the_metrics(llama, data, tmp_path):
     assert [event.value for event in found] == pytest.approx([line["rewards/margins"] for line in lines])
 
 
-def test_grpo_logs_a_table_of_its_samples(llama, tmp_path):
+def test_grpo_logs_a_table_of_its_samples_if_asked(llama, tmp_path):
     flags = JOB | {"reward": rewards(tmp_path, "vowels"), "max_steps": 2, "report_to": "wandb"}
-    assert train(llama, questions(tmp_path), **flags) == 0
+    data = questions(tmp_path)
+    data.write_text(data.read_text().replace("Name", "<b>\\u001b[2J"))
+    assert train(llama, data, **flags, log_completions=True) == 0
     (path,) = (tmp_path / "run" / "wandb").glob("offline-run-*/files/media/table/rollouts*.json")
     table = json.loads(path.read_text())
     assert (table["columns"], len(table["data"])) == (["prompt", "completion", "reward", "rewards/vowels"], 4)
+    assert table["data"][0][0].startswith("<b>\\x1b[2J")
+
+
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+def test_by_default_trackers_get_no_rows_prompts_or_paths(llama, tmp_path, method):
+    (home := tmp_path / "MARKER home").mkdir()
+    author = ["-c", "user.name=MARKER", "-c", "user.email=MARKER@example.org"]
+    for words in ("init", "remote add origin https://MARKER@127.0.0.1:9/x", "commit --allow-empty -m MARKER"):
+        subprocess.run(["git", *author, *words.split()], cwd=home, check=True, capture_output=True)
+    (home / "MARKER.py").write_text("import sys\nfrom dpo.cli import main\nsys.exit(main())")
+    rows = [row | {"MARKER column": f"MARKER {row.pop('prompt')}"} for row in pairs(4)]
+    job = {"system_prompt": "MARKER", "chat_template_kwargs": '{"enable": "MARKER"}', "max_steps": 2}
+    job |= {"columns": "prompt=MARKER column", "output_dir": "MARKER run", "image_folder": home}
+    if method == "grpo":
+        rows = [{"MARKER column": row["MARKER column"]} for row in rows]
+        job |= JOB | {"reward": rewards(home, "vowels"), "question_template": "MARKER {question}"}
+    model, data = shutil.copytree(llama, home / "MARKER model"), write_rows(home / "MARKER.jsonl", rows)
+    job["template"] = home / "MARKER.jinja"
+    job["template"].write_text("{{ enable }}" + (model / "chat_template.jinja").read_text())
+    flags = train_flags(model, data, report_to=["wandb", "tensorboard"], eval_data_path=data.name, **job)
+    env = {"USER": "MARKER", "WANDB_X_STATS_SAMPLING_INTERVAL": "0.1"}
+    run_python(home / "MARKER.py", "train", *flags, cwd=home, env=env)
+
+    run = home / "MARKER run"
+    records = wandb_records(run)
+    kinds = {record.WhichOneof("record_type") for record in records}
+    assert kinds >= {"run", "config", "history", "stats"}
+    assert not kinds & {"environment", "output", "output_raw", "files", "alert", "artifact"}
+    (files,) = run.glob("wandb/offline-run-*/files")
+    assert snapshot(files) == {}
+    sent = b"".join(record.SerializeToString() for record in records)
+    assert b"learning_rate" in sent
+    assert b"MARKER" not in sent + b"".join(snapshot(run / "tensorboard").values())
+    assert f'"{socket.gethostname()}"' not in "".join(map(str, records))
+
+
+def test_settings_go_by_their_type_or_by_a_list(tmp_path, monkeypatch):
+    class Later(TrainSettings):
+        new_text: str | None = None
+        new_texts: list[str] | None = None
+        new_number: float = 0
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine" / "rows").mkdir(parents=True)
+    public = {"model_name_or_path": "owner/model", "data_path": "owner/rows", "template": "none"}
+    public |= {
+        "optim": "adamw_8bit",
+        "lora_target_modules": ["q_proj"],
+        "new_number": 2,
+        "judge_model": "gpt",
+    }
+    private = {"eval_data_path": "mine/rows", "ref_model_name_or_path": "mine", "output_dir": "run"}
+    private |= {"judge_url": "http://127.0.0.1:9/key/v1", "new_text": "cosine"}
+    told = disclosed_settings(Later(**public, **private, new_texts=["a"], loss_type=["ipo", "mine.py:own"]))
+    assert told.items() >= (public | dict.fromkeys(private, WITHHELD)).items()
+    assert (told["new_texts"], told["loss_type"]) == ([WITHHELD], ["ipo", "own"])
+
+
+def test_a_wandb_variable_may_ask_for_more(monkeypatch):
+    assert wandb_settings()["console"] == "off"
+    monkeypatch.setenv("WANDB_CONSOLE", "wrap")
+    assert "console" not in wandb_settings()
