@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from accelerate.utils import set_seed
 from torch import Tensor
 
-from data_utils.steps import MicroBatch, Step
+from data_utils.steps import MicroBatch, Order, Step
 from dpo.across_rows import MeanReward, contexts_of
 from dpo.backends.replicated import Replicated
 from dpo.caches import Caches
@@ -25,6 +25,7 @@ from dpo.timing import PHASES, Stopwatch
 from models.memory import GIB, peak_bytes
 from models.scorer import Scorer
 
+MOST_IDLE_STEPS = 10  # not 1: a hinge may be content at first, and text rows teach a projector nothing
 UNWRITTEN_BYTES = 2**28  # of features, in pinned memory. A long step of videos would hold gigabytes.
 
 
@@ -74,6 +75,30 @@ class Learner:
     def samples(self) -> list[dict[str, Any]]:
         """Rows for a table of the answers that the last step sampled, if it is to be shown."""
         return []
+
+    def had_signal(self) -> bool:
+        """Whether the last step had anything to teach, beyond what holds the policy in place."""
+        return True
+
+    def patience(self, order: Order) -> float:
+        """The steps that may pass before a weight must have changed."""
+        return MOST_IDLE_STEPS
+
+    def why_idle(self) -> tuple[str, str]:
+        """The likely cause that no weight has changed, and the remedy."""
+        return (
+            "the loss has no gradient on these rows, or --learning_rate is too low",
+            "Raise that, or choose another --loss_type.",
+        )
+
+    @torch.no_grad()
+    def unscorable(self, step: Step) -> list[int]:
+        """This rank's rows whose scores are not finite. In a micro-batch, one such row spoils the others."""
+        found = []
+        for rows, micro_batch in zip(step.plan, self.watch.guarded(step), strict=True):
+            scores = self.backend.frozen_policy(self.scorer.prepare(micro_batch.groups))["logps"]
+            found += [] if scores.isfinite().all() else rows
+        return found
 
     def costs(self) -> dict[str, float]:
         """Of the last step: the mean rank's shares of time, and the largest rank's peak memory so far."""

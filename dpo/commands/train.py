@@ -159,7 +159,7 @@ def _build_run(
         steps=steps,
         total_steps=total,
         held_out=held_out,
-        health=Health(learner),
+        health=Health(learner, steps, total),
         tracker=tracker,
         checkpoints=Checkpoints(learner, identity, order.steps_per_epoch),
         monitor=Monitor(learner, tracker, steps, held_out, total),
@@ -191,8 +191,9 @@ def complete_run(run: Run) -> None:
     output_dir = learner.settings.output_dir
     with learner.watch.listening(learner.scorer), run.tracker.opened(run.steps.position, run.total_steps):
         run.monitor.start()
-        run_steps(run)
-        run.health.check_end(run.total_steps)
+        with run.monitor.reporting_failure():
+            run_steps(run)
+            run.monitor.say(run.health.check_end())
         weights = learner.backend.whole_weights()
         with writing_together("the result", output_dir):
             if learner.accelerator.is_main_process:

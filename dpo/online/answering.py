@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
@@ -56,8 +55,14 @@ def completions_of(
 def _in_halves_if_need_be(
     scorer: Scorer, prompts: list[EncodedGroup], sampling: Sampling, seeds: list[str]
 ) -> list[Completions]:
-    with suppress(torch.OutOfMemoryError):
+    try:
         return sample(scorer, prompts, sampling, seeds)
+    except FloatingPointError as error:
+        if len(prompts) == 1:
+            raise FloatingPointError(f"{prompts[0].origin}: {error}") from None
+        return _in_halves(scorer, prompts, sampling, seeds)  # to find the row
+    except torch.OutOfMemoryError:
+        pass  # only outside the handler are the failed pass's tensors free
     gc.collect()
     torch.cuda.empty_cache()
     if len(prompts) == 1:
@@ -67,6 +72,12 @@ def _in_halves_if_need_be(
             f"or lower {fewer}--max_completion_length or --model_max_length."
         )
     log.warning(f"Out of memory in answering {len(prompts)} prompts at once. Trying again in halves.")
+    return _in_halves(scorer, prompts, sampling, seeds)
+
+
+def _in_halves(
+    scorer: Scorer, prompts: list[EncodedGroup], sampling: Sampling, seeds: list[str]
+) -> list[Completions]:
     halves = slice(len(prompts) // 2), slice(len(prompts) // 2, None)
     return [own for h in halves for own in _in_halves_if_need_be(scorer, prompts[h], sampling, seeds[h])]
 

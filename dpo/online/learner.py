@@ -1,5 +1,6 @@
 """A step of GRPO or DyME: sample, and then learn from those groups as from any others."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from data_utils.groups import UNSCORED, EncodedAnswer, EncodedGroup, GroupSize
 from data_utils.packing import plans_by_rank
-from data_utils.steps import MicroBatch, Step
-from dpo.learner import Learner
+from data_utils.steps import MicroBatch, Order, Step
+from dpo.learner import MOST_IDLE_STEPS, Learner
 from dpo.losses.sampled import Samples, clip_range
 from dpo.metrics import Tallies, tally
 from dpo.objective import Context
@@ -20,6 +21,7 @@ from dpo.ranks import from_all_ranks
 from models.hardware import to_device
 
 TABLE_EVERY = 25  # samplings
+MOST_IDLE_PROMPTS = 32  # small steps get more of them, as a sparse reward needs its tries
 EVALUATED_AT_ONCE = 16  # micro-batches, whose pictures are all held meanwhile
 
 
@@ -50,6 +52,7 @@ class State:
     memory: Memory = field(default_factory=Memory)
     pending: Memory = field(default_factory=Memory)  # of a step that may yet be abandoned
     table: list[dict[str, Any]] = field(default_factory=list)
+    had_signal: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,7 @@ class OnlineLearner(Learner):
             replayed, memory = self._replayed(memory, step) if not iteration else ([], memory)
             sampled = self._planned(step, memory.lessons + replayed, prompts)
             metrics = self._learn_from(sampled) if sampled.lessons else self._learn_nothing()
+        self.state.had_signal = any(any(lesson.advantages) for lesson in sampled.lessons)
         self.state.pending = self._remembered(memory, sampled, iteration)
         return metrics | memory.metrics
 
@@ -85,6 +89,41 @@ class OnlineLearner(Learner):
 
     def samples(self) -> list[dict[str, Any]]:
         return self.state.table
+
+    def had_signal(self) -> bool:
+        return self.state.had_signal
+
+    def patience(self, order: Order) -> float:
+        if self.state.memory.replay:
+            return math.inf  # targets are gathering
+        prompts = min(MOST_IDLE_PROMPTS, order.groups)
+        return max(MOST_IDLE_STEPS, math.ceil(prompts / order.groups_per_step)) * order.repeats
+
+    def why_idle(self) -> tuple[str, str]:
+        memory, metrics = self.state.memory, self.state.memory.metrics
+        if memory.replay:
+            cause = (
+                f"only {len(memory.replay)} of {self.settings.replay_size} targets have gathered for replay"
+            )
+            return cause, "Lower --replay_size, train for longer, or use --loss_type dyme."
+        if metrics.get("modes/solved") == 1:
+            return "the model answers every prompt right already", "Use harder prompts."
+        if metrics["frac_reward_zero_std"] < 1:
+            return super().why_idle()
+        cause = "no prompt's completions have differed in reward"
+        if metrics["completions/clipped_ratio"] == 1:
+            remedy = "Raise --max_completion_length, or check --reward."
+            return f"{cause}, and all of the last step's were cut before their end", remedy
+        if metrics["reward"] == 0:
+            remedy = (
+                "Check --reward against `lora-dpo generate`'s answers, or use --loss_type dyme, or sft first."
+            )
+            return f"{cause}, and the last step's earned none", remedy
+        remedy = "Check that --reward looks at the answer, or raise --temperature or --num_generations."
+        return f"{cause} (the last step's mean is {metrics['reward']:.3g})", remedy
+
+    def unscorable(self, step: Step) -> list[int]:
+        return []  # the answers of earlier steps are gone
 
     def evaluate(self, step: Step) -> dict[str, float]:
         plans = (step.plan[n : n + EVALUATED_AT_ONCE] for n in range(0, len(step), EVALUATED_AT_ONCE))

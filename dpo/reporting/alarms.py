@@ -39,7 +39,7 @@ ADVICE = {
     "overfit": (
         "The held-out loss is rising",
         "Train for fewer steps, lower --learning_rate, or add data. "
-        "--eval_steps with --metric_for_best_model eval_loss keeps the best checkpoint.",
+        "With --eval_steps, the best checkpoint is kept.",
     ),
     "repetition": (
         "The samples repeat themselves",

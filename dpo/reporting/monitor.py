@@ -8,13 +8,14 @@ from typing import Any
 from data_utils import audit
 from data_utils.errors import Stopped, UserError, first_line
 from data_utils.steps import Step, StepSource
+from dpo.health import NotLearningError
 from dpo.learner import Learner
 from dpo.ranks import on_any_rank
 from dpo.reporting.alarms import Trends, lopsided_lengths, repetitive
 from dpo.reporting.excerpts import audits_of, prompt_of, thumbnails_of
 from dpo.reporting.findings import UnreadableError, findings_of, rows_to_examine, score_rows
 from dpo.reporting.page import write_page
-from dpo.reporting.record import PAGE, Alarm, Record, Sample, read_record, write_record
+from dpo.reporting.record import PAGE, SKIPPED, STOPPED, Alarm, Record, Sample, read_record, write_record
 from dpo.reporting.samples import Sampler
 from dpo.tracking import Tracker
 
@@ -48,15 +49,16 @@ class Monitor:
             self._take_up_earlier_record()
             self.record.audits = audits_of([dataset, *([self.held_out.dataset] if self.held_out else [])])
             if needs.pairs or needs.labels:
-                self._say(lopsided_lengths(*audit.wins_by_length(dataset)))
+                self.say(lopsided_lengths(*audit.wins_by_length(dataset)))
         self._save()
 
     def after_step(self, step: int, metrics: dict[str, float]) -> None:
-        self._say(self.trends.after_step(step, metrics))
-        self.tracker.log_table(step, "rollouts", self.learner.samples())
+        self.say(self.trends.after_step(step, metrics))
+        if self.learner.settings.log_completions:
+            self.tracker.log_table(step, "rollouts", self.learner.samples())
 
     def after_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        self._say(self.trends.after_evaluation(step, metrics))
+        self.say(self.trends.after_evaluation(step, metrics))
         if self.sampler is None:
             return
         if self.is_main and not any(step in sample.policy for sample in self.record.samples.values()):
@@ -67,11 +69,31 @@ class Monitor:
     def finish(self) -> None:
         """Call it once the result is saved."""
         self._examine()
+        self._write_report()
+        on_any_rank(False)
+
+    @contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        """A run that cannot learn still gets its report, which says why."""
+        try:
+            yield
+        except FloatingPointError as error:
+            agreed = isinstance(error, NotLearningError)
+            cause, remedy = error.args if agreed else (str(error), "")
+            step, title = max(1, self.steps.position), "The run was stopped"
+            self.record.warnings.append(
+                Alarm(kind=STOPPED, step=step, title=title, evidence=cause, remedy=remedy)
+            )
+            self._write_report()
+            if agreed:
+                on_any_rank(False)  # the launcher ends all ranks at the first exit
+            raise
+
+    def _write_report(self) -> None:
         if self.is_main:
             self._save()
             with self._harmless(f"Writing {PAGE}"):
                 log.info(f"The report is in {write_page(self.folder, self.record)}")
-        on_any_rank(False)
 
     def state_dict(self) -> dict[str, Any]:
         warnings = [alarm.model_dump() for alarm in self.record.warnings]
@@ -90,12 +112,13 @@ class Monitor:
         with suppress(UserError):
             earlier = read_record(self.folder) if done else earlier
         said = [*self.record.warnings, *(alarm for alarm in earlier.warnings if alarm.step <= done)]
-        self.record.warnings = list({alarm.kind: alarm for alarm in said}.values())
+        lasting = (alarm for alarm in said if alarm.kind not in (STOPPED, SKIPPED))
+        self.record.warnings = list({alarm.kind: alarm for alarm in lasting}.values())
         for row, sample in earlier.samples.items():
             if kept := {step: text for step, text in sample.policy.items() if step <= done}:
                 self.record.samples[row] = sample.model_copy(update={"policy": kept})
 
-    def _say(self, alarms: Iterable[Alarm]) -> None:
+    def say(self, alarms: Iterable[Alarm]) -> None:
         for alarm in alarms if self.is_main else ():
             if all(alarm.kind != said.kind for said in self.record.warnings):
                 log.warning(f"{alarm.title}. {alarm.evidence} {alarm.remedy}")
@@ -119,7 +142,7 @@ class Monitor:
             table.append({"prompt": prompt.text, **shown, "policy": now, "reference": before})
         self.tracker.log_table(step, "samples", table)
         self._save()
-        self._say(repetitive(step, list(policy.values()), list(reference.values())))
+        self.say(repetitive(step, list(policy.values()), list(reference.values())))
 
     def _examine(self) -> None:
         sharded, what = self.learner.backend.shards_weights, "Scoring rows for the report"

@@ -11,7 +11,8 @@ import jinja2
 from data_utils.errors import UserError
 from dpo import __version__
 from dpo.reporting.charts import charts_of
-from dpo.reporting.record import PAGE, Record, read_record
+from dpo.reporting.record import PAGE, STOPPED, Record, read_record
+from dpo.reporting.visible import visible
 from dpo.saving.output_dir import COMPLETED, METRICS, RUN_CONFIG, read_run_config
 from dpo.saving.storage import check_writable, replacing
 from dpo.settings.online import ONLINE_LOSSES
@@ -37,7 +38,7 @@ def write_page(folder: Path, record: Record | None = None) -> Path:
     if config is None:
         raise UserError(f"--output_dir {folder} holds no run: it has no {RUN_CONFIG}. Name a run's folder.")
     check_writable(folder, "--output_dir")
-    lines = _read_metrics(folder / METRICS)
+    lines, record = _read_metrics(folder / METRICS), record or read_record(folder)
     latest = {name: value for line in lines for name, value in line.items() if value is not None}
     headlines = [
         (title, format(latest[name], form)) for name, (title, form) in HEADLINES.items() if name in latest
@@ -51,13 +52,14 @@ def write_page(folder: Path, record: Record | None = None) -> Path:
         config=config,
         step=latest.get("step", 0),
         completed=(folder / COMPLETED).exists(),
+        stopped=any(alarm.kind == STOPPED for alarm in record.warnings),
         headlines=headlines[:MOST_HEADLINES],
         charts=charts_of(lines),
-        record=record or read_record(folder),
+        record=record,
         version=__version__,
     )
     with replacing(folder / PAGE) as file:
-        file.write(page.encode(errors="replace").decode())  # a file's name need not be valid Unicode
+        file.write(visible(page))
     return folder / PAGE
 
 

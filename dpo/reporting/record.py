@@ -9,6 +9,7 @@ from data_utils.errors import UserError
 from dpo.saving.storage import FORMAT_VERSION, check_version, replacing
 
 RECORD, PAGE = "report.json", "report.html"
+STOPPED, SKIPPED = "stopped", "skipped"  # the kinds of alarm that tell how a run ended
 
 
 class Alarm(BaseModel):

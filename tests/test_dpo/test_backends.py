@@ -9,6 +9,7 @@ import pytest
 import yaml
 from torch.testing import assert_close
 
+from data_utils.steps import Order
 from dpo.reporting.record import read_record
 from tests import warm
 from tests.helpers import (
@@ -77,7 +78,9 @@ def test_two_ranks_train_save_resume_and_reload_as_one_does(tiny_model, inputs, 
         "a text rank": (llava, two, {"mm_lora_parts": "mm_vision_tower", "gradient_checkpointing": True}),
     }
     (inputs / "mine.py").write_text("def spoilt(pairs): return -pairs.margin / (pairs.chosen.length != 9)")
-    jobs["one infinite row"] = (llama, text, {"loss_type": f"{inputs}/mine.py:spoilt"})
+    late = Order(41, 8, seed=42)[3][0]  # in step 4: three steps cannot spare one
+    once = write_rows(inputs / "once.jsonl", [pairs(9)[3 if n == late else n % 2] for n in range(41)])
+    jobs["one infinite row"] = (llama, once, {"loss_type": f"{inputs}/mine.py:spoilt"})
     if WRAPPERS[config][2] == 1:
         jobs["4 bits"] = (llama, text, {"bits": 4, "generate_during_eval": 1})
 
@@ -102,7 +105,7 @@ def test_two_ranks_train_save_resume_and_reload_as_one_does(tiny_model, inputs, 
         assert (record["ranks"], record["wrapper"], record["optimizer"]) == (2, *WRAPPERS[config][:2])
         assert record["share"] == pytest.approx(WRAPPERS[config][2], abs=0.01)
     assert sorted(rank["a text rank"]["has_media"] for rank in seen) == [False, True]
-    assert learning_metrics(tmp_path / "one infinite row")[-2]["skipped_steps"] == 3, "one in each epoch"
+    assert learning_metrics(tmp_path / "one infinite row")[-2]["skipped_steps"] == 1
     first, *_, last = learning_metrics(tmp_path / "bf16")
     assert (first["rewards/chosen"], last["eval_rewards/accuracies"]) == (0, 1)
     for name, (model, data, own) in jobs.items():

@@ -151,7 +151,7 @@ def test_an_infinite_step_is_reported_and_leaves_the_weights_intact(
 @pytest.mark.parametrize(
     ("factor", "steps", "message"),
     [
-        (math.inf, 50, "10 steps in a row"),
+        (math.inf, 200, "10 steps in a row"),
         (math.inf, 3, "nothing was learned"),
         (0.0, 50, "10 update(s) changed no weight"),
         (0.0, 2, "2 update(s) changed no weight"),

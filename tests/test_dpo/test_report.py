@@ -234,3 +234,11 @@ def test_every_metric_gets_a_curve_of_bounded_size():
     assert heights[0] == sorted(heights[0], reverse=True)
     assert len(set(heights[1])) == 1
     assert heights[0][-1] < heights[1][0] < heights[0][0], "a constant is drawn within the chart"
+
+
+def test_control_characters_are_shown_and_not_obeyed(llama, tmp_path):
+    rows = [row | {"prompt": f"\x1b[2J\x00\u202e{row['prompt']}"} for row in pairs(2)]
+    assert train(llama, write_rows(tmp_path / "a\x07.jsonl", rows)) == 0
+    page = report(tmp_path / "run")
+    assert (r"\x1b[2J\x00\u202eName" in page, r"a\x07.jsonl, row" in page) == (True, True)
+    assert not set(page) & set("\x1b\x00\u202e\x07")

@@ -110,7 +110,7 @@ def test_a_step_with_no_signal_at_all_runs_no_pass(llama, tmp_path, monkeypatch,
     with monkeypatch.context() as patch:
         patch.setattr(Scorer, "forward", lambda *_: pytest.fail("a pass ran"))
         assert run.learner.accumulate(run.steps.next(1))["frac_reward_zero_std"] == 1
-    assert train(llama, questions(tmp_path, [0] * 3), **job, bits=16, fp16=True) == 0
+    assert train(llama, questions(tmp_path, [0] * 3), **job, bits=16, fp16=True) == 1
     assert "no prompt's completions have differed in reward" in capsys.readouterr().err
 
 
