@@ -95,7 +95,7 @@ def _evaluate_if_due(run: Run) -> None:
     with _saving_if_stopped(run):
         metrics = within_memory(learner.evaluate, run.held_out, learner, run.steps)
     with writing_together("the metrics", learner.settings.output_dir):
-        run.tracker.log_evaluation(step, metrics)
+        run.tracker.log_evaluation(step, metrics, run.held_out.dataset.trained_rows)
         run.checkpoints.prune()
     with _saving_if_stopped(run):
         run.monitor.after_evaluation(step, metrics)

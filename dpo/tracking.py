@@ -94,10 +94,11 @@ class Tracker:
         self.unlogged = []
         self._write(step, means | current | {"num_tokens": self.num_tokens}, "train")
 
-    def log_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        log.info(f"Step {step}, held out: {_headline(metrics)}")
+    def log_evaluation(self, step: int, metrics: dict[str, float], trained_rows: int) -> None:
+        rows = f"with {trained_rows:,} training row(s)" if trained_rows else "held out"
+        log.info(f"Step {step}, {rows}: {_headline(metrics)}")
         if step > self.last_evaluated:
-            self._write(step, metrics, "eval")
+            self._write(step, metrics | ({"trained_rows": trained_rows} if trained_rows else {}), "eval")
 
     def call_back(self) -> None:
         """With the lines that were logged since the last call."""

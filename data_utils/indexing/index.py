@@ -147,7 +147,7 @@ def _build(
     try:
         with (
             pa.ipc.new_file(str(aside), schema) as file,
-            tqdm(desc=f"Checking {name}", unit=" rows", delay=1, leave=False, disable=quiet) as bar,
+            tqdm(desc=f"Checking {name!r}", unit=" rows", delay=1, leave=False, disable=quiet) as bar,
         ):
             for batch in examine_all(rows, examiner):
                 file.write_batch(batch)

@@ -137,7 +137,7 @@ def _write(batch: list[Answered], models: list[str], output: Output) -> None:
     if cut := sum(row["finished"].count(False) for row in rows):
         log.info(f"{cut:,} answer(s) were cut at --max_completion_length, and will get no end marker.")
     log.info(
-        f"Wrote {len(rows):,} groups to {output.path}, and left out {len(batch) - len(rows):,} whose scores tie."
+        f"Wrote {len(rows):,} groups to {output.path}. The scores of {len(batch) - len(rows):,} more tie."
     )
 
 

@@ -156,7 +156,7 @@ class Monitor:
             scored = score_rows(self.learner, work)
         if scored and self.is_main:
             with self._harmless(what):
-                kind = "held-out" if self.held_out else "training"
+                kind = "held-out" if self.held_out and not self.held_out.dataset.trained_rows else "training"
                 self.record.findings = findings_of(scored, work, self.learner, self.steps.position, kind)
 
     def _save(self) -> None:

@@ -43,6 +43,8 @@ def write_page(folder: Path, record: Record | None = None) -> Path:
     headlines = [
         (title, format(latest[name], form)) for name, (title, form) in HEADLINES.items() if name in latest
     ]
+    if latest.get("eval_trained_rows"):
+        headlines = [(title.replace("Held-out", "On training rows:"), value) for title, value in headlines]
     model = Path(config["model_name_or_path"])
     page = _template().render(
         name=config.get("run_name") or folder.name,

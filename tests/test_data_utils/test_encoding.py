@@ -338,7 +338,7 @@ def test_template_options_hold_for_training_generation_and_the_saved_processor(t
     assert trained.endswith("<think></think>") == (family == "text")
     assert processor.decode(encoder.encode_prompt(dataset.group(0)).prefix) == trained
 
-    encoder.save_processor(tmp_path / "saved")
+    encoder.save_processor(tmp_path / "saved", with_video=False)
     saved = type(processor).from_pretrained(tmp_path / "saved")
     for chat, expected in (
         ([user("Colour?")], trained),

@@ -1,6 +1,7 @@
 """As much of the Hugging Face hub as an upload needs, on the loopback interface."""
 
 import base64
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -30,11 +31,13 @@ class Hub(ThreadingHTTPServer):
             wanted = json.loads(body)["objects"]
             places = [{"actions": {"upload": {"href": f"{self.url}/blobs/{o['oid']}"}}} | o for o in wanted]
             return 200, {"transfer": "basic", "objects": places}
+        if download := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", path):
+            return 200, self.repositories[download[1]].files[download[2]]
         name, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/?([\w-]*).*", path).groups()
         repository = self.repositories[name]
         if not action:
-            files = [{"rfilename": file} for file in repository.files]
-            return 200, {"id": name, "private": repository.private, "siblings": files}
+            files = [_described(*file) for file in repository.files.items()]
+            return 200, {"id": name, "sha": "0" * 40, "private": repository.private, "siblings": files}
         if not name.startswith(f"{USER}/"):
             return 403, {"error": "You may only read this repository"}
         if action == "preupload":
@@ -68,6 +71,14 @@ class Hub(ThreadingHTTPServer):
         return 200, {"commitUrl": f"{self.url}/{name}/commit/{'0' * 40}", "commitOid": "0" * 40}
 
 
+def _described(file, content):
+    """As the hub does: by git's hash, which for a large file is that of its pointer."""
+    lfs = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 1}
+    if file.endswith(".safetensors"):
+        return {"rfilename": file, "blobId": "1" * 40, "lfs": lfs}
+    return {"rfilename": file, "blobId": hashlib.sha1(b"blob %d\0%s" % (len(content), content)).hexdigest()}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         path, body = self.path.partition("?")[0], self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -83,10 +94,14 @@ class _Handler(BaseHTTPRequestHandler):
                 status, content = 404, {"error": "Not found"}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
+        payload = content if isinstance(content, bytes) else json.dumps(content).encode()
+        self.send_header("Content-Length", str(len(payload)))
+        self.send_header("ETag", hashlib.sha1(payload).hexdigest())
+        self.send_header("X-Repo-Commit", "0" * 40)
         self.end_headers()
-        self.wfile.write(json.dumps(content).encode())
+        self.wfile.write(payload * (self.command != "HEAD"))
 
-    do_GET = do_PUT = do_POST
+    do_HEAD = do_GET = do_PUT = do_POST
 
     def log_message(self, *_):
         pass
