@@ -9,6 +9,10 @@ def vowels(completions, **columns):
 def digits(completions, **columns):
     return [sum(map(str.isdigit, text)) for text in completions]
 
+def place(completions, **columns):
+    """Always a signal."""
+    return list(range(len(completions)))
+
 def by_row(completions, level, **columns):
     """Rows of level 0 give no signal."""
     return [value * weight for value, weight in zip(vowels(completions), level)]

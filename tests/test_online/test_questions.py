@@ -13,7 +13,7 @@ from dpo.cli import main
 from dpo.preparing.backbone import load_encoder
 from dpo.settings.commands import CheckSettings
 from tests.helpers import assistant, conversation, draw, groups_of, train, user, write_rows
-from tests.test_online.common import JOB
+from tests.test_online.common import JOB, rewards
 
 
 def read(folder, rows, encoder=None, **flags):
@@ -99,7 +99,7 @@ def test_the_template_goes_around_the_last_question(llama, tmp_path, capsys):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": templated, "answer": "7"}])
     assert train(llama, data, **JOB) == 2
     assert "has the chat template already" in capsys.readouterr().err
-    assert train(llama, data, **JOB, question_template="{question}") == 0
+    assert train(llama, data, **JOB, question_template="{question}", reward=rewards(tmp_path, "place")) == 0
 
 
 def test_a_question_needs_words_or_a_picture(tiny_model, tmp_path, capsys):
@@ -107,7 +107,8 @@ def test_a_question_needs_words_or_a_picture(tiny_model, tmp_path, capsys):
     data = write_rows(tmp_path / "rows.jsonl", [row | {"answer": "7"} for row in (alone, {"prompt": " "})])
     assert train(tiny_model("llava"), data, **JOB) == 2
     assert "row 1 (line 2): its question is empty" in capsys.readouterr().err
-    assert train(tiny_model("llava"), data, **JOB, skip_bad_rows=True) == 0
+    job = JOB | {"reward": rewards(tmp_path, "place")}
+    assert train(tiny_model("llava"), data, **job, skip_bad_rows=True) == 0
 
 
 def test_the_split_is_the_same_whatever_is_asked_of_the_rows(tmp_path):

@@ -378,8 +378,8 @@ def test_sharded_weights_are_refused(llama, tmp_path, refusal, monkeypatch):
 
 
 def test_another_answer_column_makes_another_run(llama, tmp_path, capsys):
-    data = questions(tmp_path)
-    assert train(llama, data, **JOB, max_steps=1) == 0
+    data, job = questions(tmp_path), JOB | {"reward": ["accuracy", *rewards(tmp_path, "place")]}
+    assert train(llama, data, **job, max_steps=1) == 0
     data.write_text(data.read_text().replace('"answer": "3"', '"answer": "4"'))
-    assert train(llama, data, **JOB, max_steps=2) == 2
+    assert train(llama, data, **job, max_steps=2) == 2
     assert "are not those it was trained on" in capsys.readouterr().err
