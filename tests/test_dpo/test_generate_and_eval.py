@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import cycle
 
 import pytest
 import torch
@@ -201,15 +202,17 @@ def test_eval_runs_no_file_on_a_runs_word(llama, data, tmp_path, capsys, flag):
     )
 
 
-def test_eval_asks_no_judge_on_a_runs_word(llama, tmp_path, capsys):
-    with serving(lambda request: "7" if "one number" in text_of(request) else "tie") as server:
-        job = JOB | server.flags | {"eval_ratio": 0.3, "max_steps": 1}
-        job["reward"] = ["judge", *rewards(tmp_path, "place")]  # equal grades alone would teach nothing
+def test_eval_asks_no_judge_on_a_runs_word(llama, tmp_path, capsys, monkeypatch):
+    grades = cycle("27")  # equal ones would teach nothing
+    with serving(lambda request: next(grades) if "one number" in text_of(request) else "tie") as server:
+        job = JOB | server.flags | {"reward": "judge", "eval_ratio": 0.3, "max_steps": 1}
         assert train(llama, questions(tmp_path), **job) == 0
+        grades = cycle("7")
+        monkeypatch.setenv("LORA_DPO_CACHE", str(tmp_path / "without its grades"))
         server.seen.clear()
         assert main(["eval", "--adapter", str(tmp_path / "run")]) == 2
         assert ("Name it with --judge_url" in capsys.readouterr().err, server.seen) == (True, [])
-        assert evaluate(capsys, adapter=tmp_path / "run", **server.flags)["eval_rewards/judge/mean"] == 6 / 9
+        assert evaluate(capsys, adapter=tmp_path / "run", **server.flags)["eval_reward"] == 6 / 9
         bare = {"model_name_or_path": llama, "data_path": questions(tmp_path), "max_completion_length": 3}
         assert evaluate(capsys, **bare, reward="judge", **server.flags)["eval_reward"] == 6 / 9
 
