@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import cycle
 
 import pytest
 import torch
@@ -201,10 +202,13 @@ def test_eval_runs_no_file_on_a_runs_word(llama, data, tmp_path, capsys, flag):
     )
 
 
-def test_eval_asks_no_judge_on_a_runs_word(llama, tmp_path, capsys):
-    with serving(lambda request: "7" if "one number" in text_of(request) else "tie") as server:
+def test_eval_asks_no_judge_on_a_runs_word(llama, tmp_path, capsys, monkeypatch):
+    grades = cycle("27")  # equal ones would teach nothing
+    with serving(lambda request: next(grades) if "one number" in text_of(request) else "tie") as server:
         job = JOB | server.flags | {"reward": "judge", "eval_ratio": 0.3, "max_steps": 1}
         assert train(llama, questions(tmp_path), **job) == 0
+        grades = cycle("7")
+        monkeypatch.setenv("LORA_DPO_CACHE", str(tmp_path / "without its grades"))
         server.seen.clear()
         assert main(["eval", "--adapter", str(tmp_path / "run")]) == 2
         assert ("Name it with --judge_url" in capsys.readouterr().err, server.seen) == (True, [])
