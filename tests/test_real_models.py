@@ -11,6 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
+import dpo
 from tests.helpers import (
     SMOLLM,
     SMOLVLM,
@@ -251,3 +252,22 @@ def test_smolvlm2_learns_the_order_of_frames_in_4_bits(tmp_path):
     print(first, evaluation)
     assert evaluation["eval_logps/accuracies"] >= 0.9
     assert evaluation["eval_losses/sigmoid"] < 0.5
+
+
+@pytest.mark.slow
+def test_nothing_learned_is_lost_from_sft_through_two_exports(tmp_path):
+    """With default flags throughout."""
+    data = write_rows(tmp_path / "rows.jsonl", json.loads(public(POLITENESS).read_text())[:64])
+
+    def logps(model, adapter=None):
+        return np.array([line["logps"] for line in dpo.score(model, data, adapter=adapter)])
+
+    model, before = SMOLLM, logps(SMOLLM)
+    for name, flags in (("sft", {"loss_type": "sft"}), ("dpo", {})):
+        dpo.train(model, data, tmp_path / name, **flags)
+        live, export = logps(None, tmp_path / name), dpo.export(tmp_path / name, tmp_path / f"{name}-merged")
+        model, merged = export["folder"], logps(export["folder"])
+        learned, moved = np.linalg.norm(live - before), np.linalg.norm(merged - live)
+        print(f"\nHAND-OVER {name}: learned {learned:.2f}, moved {moved / learned:.2%}, in {export['dtype']}")
+        assert moved < 0.05 * learned
+        before = merged

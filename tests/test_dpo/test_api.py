@@ -41,7 +41,7 @@ def test_train_score_evaluate_and_export_take_each_form_of_data(tiny_model, tmp_
     )
     assert dpo.score(model, data, adapter=run, bits=32) == score(model, path, adapter=run)
     figures = dpo.evaluate(data=data, adapter=run, output=tmp_path / "figures.json")
-    assert figures["eval_loss"] == pytest.approx(metrics[-1]["eval_loss"], abs=1e-5)
+    assert figures["trained_loss"] == pytest.approx(metrics[-1]["eval_loss"], abs=1e-5)
     assert json.loads((tmp_path / "figures.json").read_text()) == figures
     assert dpo.export(run, tmp_path / "merged")["drift"] < 0.05
     assert dpo.train(model, data, run, eval_data=data, max_steps=2, **FLAGS) == metrics, "it is completed"

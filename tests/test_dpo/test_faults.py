@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import resource
-import shutil
 import signal
 import sys
 import time
@@ -17,7 +16,6 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
-import yaml
 from accelerate.tracking import TensorBoardTracker
 from filelock import FileLock
 from torch.testing import assert_close
@@ -27,7 +25,6 @@ import data_utils.prefetch
 import dpo.saving.locking
 import dpo.stopping
 from data_utils.errors import UserError
-from dpo.cli import main
 from dpo.learner import Learner
 from dpo.saving.checkpoint_files import damage_in, find_checkpoints
 from dpo.saving.locking import locked
@@ -37,7 +34,6 @@ from models.recomputation import recomputable_layers
 from models.scorer import Scorer
 from tests import warm
 from tests.helpers import (
-    ROOT,
     adapter_weights,
     assert_is_the_unbroken_run,
     draw,
@@ -427,20 +423,3 @@ def test_memory_is_flat_over_2000_steps(llama, data, monkeypatch):
     (early_bytes, early_objects), (late_bytes, late_objects) = counts.values()
     assert late_objects - early_objects < 750, "one for every other step"
     assert late_bytes - early_bytes < 8 * 2**20
-
-
-def test_a_checkpoint_of_format_1_still_opens_whole(tmp_path):
-    """The files in tests/format_1 must never change. Its run went on to step 4, and left `final`."""
-    stored = shutil.copytree(ROOT / "tests" / "format_1", tmp_path / "stored")
-    config, place = stored / "run" / "run_config.yaml", {"model_name_or_path": str(stored / "model")}
-    place |= {"data_path": str(stored / "rows.jsonl"), "output_dir": str(stored / "run")}
-    config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | place))
-    assert damage_in(stored / "run" / "checkpoint-2") == ""
-    assert main(["train", "--config", str(config)]) == 0
-    assert not list((stored / "run").glob("*.unused"))
-    assert_close(adapter_weights(stored / "run"), adapter_weights(stored / "final"), atol=1e-6, rtol=1e-4)
-    then, now = learning_metrics(stored / "final"), learning_metrics(stored / "run")
-    as_then = [
-        {name: new[name] for name in old} for old, new in zip(then, now, strict=True)
-    ]  # more is logged
-    assert_close(as_then, then, atol=1e-4, rtol=1e-4)

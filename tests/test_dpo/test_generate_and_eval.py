@@ -10,12 +10,15 @@ import torch
 import transformers as hf
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import save_file
 
 from dpo.cli import main
+from dpo.console import printable
 from dpo.inference.preferences import interval
 from dpo.saving.journal import Journal
 from models.scorer import Scorer
 from tests.helpers import (
+    adapter_weights,
     as_flags,
     draw,
     labelled,
@@ -71,7 +74,9 @@ def test_generate_equals_stock_peft_and_keeps_the_columns(tiny_model, tmp_path, 
     capsys.readouterr()
     flags = as_flags(adapter=run, prompt="Why?", image=tmp_path / "a.png", max_completion_length=7)
     assert main(["generate", *flags]) == 0
-    assert capsys.readouterr().out.startswith(f"With the adapter:\n{line['generated']}\n\nWithout it:\n")
+    assert capsys.readouterr().out.startswith(
+        f"With the adapter:\n{printable(line['generated'])}\n\nWithout it:\n"
+    )
 
 
 def test_generate_answers_every_row_and_resumes(llama, data, tmp_path, monkeypatch):
@@ -96,7 +101,7 @@ def test_generate_answers_every_row_and_resumes(llama, data, tmp_path, monkeypat
     monkeypatch.setattr(Journal, "add", counted)
     output = tmp_path / "answers.jsonl"
     assert main(["generate", *as_flags(output=output, max_completion_length=7, **flags)]) == 130
-    assert (generate(tmp_path, **flags), len(added), list(tmp_path.glob("*.work"))) == (unbroken, 5, [])
+    assert (generate(tmp_path, **flags), len(added), list(tmp_path.glob(".*/work*"))) == (unbroken, 5, [])
 
 
 def test_generate_samples_by_its_seed(llama, data, tmp_path):
@@ -180,6 +185,7 @@ def test_eval_packs_less_when_memory_runs_out(llama, data, tmp_path, capsys, mon
         return forward(scorer, batch, *others)
 
     monkeypatch.setattr(Scorer, "forward", cramped)
+    monkeypatch.setenv("LORA_DPO_CACHE", str(tmp_path / "another cache"))
     assert evaluate(capsys, **flags) == pytest.approx(roomy, abs=1e-4)
     assert refused
 
@@ -226,6 +232,7 @@ def test_the_figures_about_pairs_follow_from_the_scores(llama, tmp_path, capsys)
     foreign = shutil.copytree(
         tmp_path / "run", tmp_path / "foreign", ignore=shutil.ignore_patterns("run_config*")
     )
+    save_file(adapter_weights(foreign), foreign / "adapter_model.safetensors")
     rows = read_lines(data)
     rows[0]["scores"] = [-value for value in rows[0]["scores"]]  # so that some of each kind are wrong
     for row in (rows[4], rows[6], rows[7]):
@@ -304,8 +311,8 @@ def test_a_users_loss_on_lone_answers_is_given_beside_a_reward(llama, tmp_path, 
     flags = {"adapter": tmp_path / "run", "data_path": data, "loss_type": f"{own}:nll"}
     flags["max_completion_length"] = 7  # on both sides, since it also cuts the answers that are scored
     found = evaluate(capsys, **flags, reward=f"{own}:brief")
-    assert found["eval_reward"] < 0
-    assert found["eval_loss"] == pytest.approx(evaluate(capsys, **flags)["eval_loss"])
+    assert found["trained_reward"] < 0
+    assert found["trained_loss"] == pytest.approx(evaluate(capsys, **flags)["trained_loss"])
 
 
 @pytest.mark.parametrize(("judge", "rate"), [("fair", 1), ("fond of the first place", 0.5)])
@@ -318,7 +325,7 @@ def test_the_win_rate_shows_the_media_and_swaps_the_order(tiny_model, tmp_path, 
         lambda asked: "A" if judge != "fair" or any(text in text_of(asked) for text in ours) else "B"
     ) as server:
         found = evaluate(capsys, adapter=run, data_path=data, max_completion_length=7, **server.flags)
-    assert (found["eval_win_rate"], len(server.seen)) == (rate, 1 + 2 * 3)
+    assert (found["trained_win_rate"], len(server.seen)) == (rate, 1 + 2 * 3)
     assert len({asked["messages"][0]["content"][0]["image_url"]["url"] for asked in server.seen[1:]}) == 3
 
 
@@ -346,7 +353,7 @@ def test_an_adapter_for_another_base_is_an_error(llama, tiny_model, data, tmp_pa
         ("generate --data_path pairs.jsonl --image a.png", "belong to --prompt"),
         ("generate --prompt Why --image a.png", "a.png"),
         ("generate --prompt Why --top_p 0.5", "needs a --temperature"),
-        ("generate --data_path pairs.jsonl --output pairs.jsonl", "not an earlier output"),
+        ("generate --data_path pairs.jsonl --output pairs.jsonl", "an input of this command"),
         ("eval --data_path asked.jsonl", "The rows have prompts alone"),
         ("eval", "--data_path is required"),
         ("eval --data_path pairs.jsonl --adapter .", "has no adapter_config.json"),
@@ -358,4 +365,4 @@ def test_a_mistake_is_refused(llama, data, refusal, words, message):
 
 
 def test_a_missing_adapter_is_named(refusal):
-    assert "--adapter nowhere has no run_config.yaml" in refusal("eval", "--adapter", "nowhere")
+    assert "--adapter nowhere has no adapter_config.json" in refusal("eval", "--adapter", "nowhere")

@@ -199,7 +199,7 @@ def test_the_command_works_on_an_unfinished_run(llama, data, tmp_path, monkeypat
 
 
 def test_a_run_of_an_earlier_release_is_not_called_free_of_warnings(tmp_path):
-    page = report(shutil.copytree(ROOT / "tests" / "format_1" / "run", tmp_path / "run"))
+    page = report(shutil.copytree(ROOT / "tests" / "format_1" / "dpo", tmp_path / "run"))
     assert "no record of its warnings" in page
 
 
@@ -209,7 +209,7 @@ def test_a_run_of_an_earlier_release_is_not_called_free_of_warnings(tmp_path):
 )
 def test_a_folder_that_cannot_be_reported_on_is_refused(tmp_path, refusal, content, message):
     if content:
-        shutil.copytree(ROOT / "tests" / "format_1" / "run", tmp_path / "run")
+        shutil.copytree(ROOT / "tests" / "format_1" / "dpo", tmp_path / "run")
         (tmp_path / "run" / "report.json").write_text(content)
     assert message in refusal("report", "--output_dir", str(tmp_path / "run"))
 

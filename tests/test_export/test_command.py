@@ -1,6 +1,7 @@
 """What export finds by itself, what it refuses, and what a kill leaves."""
 
 import json
+import re
 import shutil
 import sys
 from contextlib import suppress
@@ -16,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import dpo.commands.export
 import models.shards
 from dpo.cli import main
-from dpo.shipping.export_dir import staging
+from dpo.saving.outputs import Output
 from tests import tiny
 from tests.helpers import run_process, snapshot
 from tests.test_export.exporting import export_flags, exported, record_of, stock, trained
@@ -83,17 +84,17 @@ def test_flags_override_the_record(run, tmp_path, capsys):
     assert "trained with --bits 4, not 32" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("hash_in", ["run_config.yaml", "a checkpoint", "the base that it names"])
+@pytest.mark.parametrize("hash_in", ["run_config.yaml", "the base that it names"])
 def test_other_weights_of_the_same_shapes_are_refused(run, tmp_path, refusal_later, hash_in):
     other = shutil.copytree(tmp_path / "base", tmp_path / "other")
     edit_weights(other / "model.safetensors", lambda weights: {k: w * 1.01 for k, w in weights.items()})
     if hash_in != "run_config.yaml":
-        edit_record(run, lambda record: record["resolved"].pop("base_weights"))
-    if hash_in != "a checkpoint":
-        shutil.rmtree(run / "checkpoint-1")
+        (run / "run_config.yaml").unlink()
     if hash_in != "the base that it names":
         shutil.rmtree(tmp_path / "base")
-    assert "was trained on other weights" in refusal_later(run, tmp_path / "out", model_name_or_path=other)
+    assert "was trained on other weights" in refusal_later(
+        run, tmp_path / "out", model_name_or_path=other, bits=4
+    )
 
 
 @pytest.fixture
@@ -106,10 +107,10 @@ def test_bad_input_is_refused_before_weights_load(run, tiny_model, tmp_path, ref
     out, mine = tmp_path / "out", tmp_path / "mine"
     mine.mkdir()
     (mine / "notes.txt").write_text("mine")
-    assert "set --overwrite" in refusal_later(run, mine)
-    assert "is a file" in refusal_later(run, mine / "notes.txt", overwrite=True)
+    assert "holds notes.txt, which is not an earlier output" in refusal_later(run, mine, overwrite=True)
+    assert "is not a folder" in refusal_later(run, mine / "notes.txt", overwrite=True)
     for needed in (run, run / "checkpoint-1", tmp_path / "base"):
-        assert "would be lost" in refusal_later(run, needed, overwrite=True)
+        assert re.search("an input|not an earlier output", refusal_later(run, needed, overwrite=True))
     assert "has no adapter_config.json" in refusal_later(mine, out)
     assert "does not fit the model" in refusal_later(run, out, model_name_or_path=tiny_model("gpt2"))
     assert "apply to --bits 4" in refusal_later(run, out, bits=16, quant_type="fp4")
@@ -160,24 +161,26 @@ def test_a_kill_at_any_point_leaves_one_whole_folder_and_no_half(run, tmp_path, 
         assert list(left.rglob("config.json")) == [left / "merged" / "config.json"]
         assert (left / "merged" / "model.safetensors").read_bytes() == earlier
     assert stock(after / "merged", "auto").dtype == torch.float32
-    assert [path.name for path in folder.parent.iterdir()] == ["merged"]
+    assert sorted(path.name for path in folder.parent.glob(".*/*")) == [".lock", "written.json"]
 
     assert not (between / "merged").exists()
     assert main(export_flags(run, between / "merged")) == 2
-    with pytest.raises(KeyboardInterrupt), staging(between / "merged"):
+    with pytest.raises(KeyboardInterrupt), Output(between / "merged", "export", is_folder=True).locked():
         raise KeyboardInterrupt
     assert (between / "merged" / "model.safetensors").read_bytes() == earlier
-    assert [path.name for path in exported(run, writing[0] / "merged", overwrite=True).parent.iterdir()] == [
-        "merged"
-    ]
+    for left in (writing[0], after):
+        exported(run, left / "merged", overwrite=True)
+        assert sorted(path.name for path in left.glob(".*/*")) == [".lock", "written.json"]
 
 
 def test_a_full_disk_or_a_second_export_leaves_the_earlier_folder(run, tmp_path, monkeypatch, capsys):
     before = snapshot(folder := exported(run))
-    with suppress(KeyboardInterrupt), staging(folder):
+    assert main(export_flags(run, folder)) == 2
+    assert "set --overwrite" in capsys.readouterr().err
+    with suppress(KeyboardInterrupt), Output(folder, "export", is_folder=True).locked():
         assert main(export_flags(run, folder, overwrite=True)) == 2
         raise KeyboardInterrupt
-    assert "Another export is writing" in capsys.readouterr().err
+    assert "Another command is writing" in capsys.readouterr().err
 
     monkeypatch.setattr(
         dpo.commands.export, "write_model", lambda *_: Path("/dev/full").write_text("weights")

@@ -1,16 +1,20 @@
 """Uploads, through the real huggingface_hub, to a stand-in on the loopback interface."""
 
 import json
+import re
 import shutil
 import threading
 
 import pytest
 from huggingface_hub import HfApi, constants
+from safetensors.torch import load
+from torch.testing import assert_close
 
 import dpo.commands.export
 import dpo.commands.train
 from dpo.cli import main
-from tests.helpers import snapshot, train, train_flags
+from dpo.saving.provenance import read_provenance
+from tests.helpers import adapter_weights, pairs, snapshot, train, train_flags, write_rows
 from tests.test_export.exporting import export_flags, exported, stock, trained
 from tests.test_export.stand_in_hub import TOKEN, Hub, Repository
 from tests.test_models.test_describing import OWN_CODE
@@ -36,7 +40,8 @@ def hub(monkeypatch, tmp_path):
 
 
 def test_train_uploads_the_adapter_alone_and_privately(hub, llama, data, tmp_path):
-    (run := tmp_path / "run").mkdir()
+    assert train(llama, data, **QUICK) == 0
+    run = tmp_path / "run"
     for name in ("report.html", "bad_rows.jsonl", "rows.json", "README.md", "wandb/config.json"):
         (run / name).parent.mkdir(exist_ok=True)
         (run / name).write_text("secret")
@@ -45,7 +50,58 @@ def test_train_uploads_the_adapter_alone_and_privately(hub, llama, data, tmp_pat
     own = {"adapter_config.json", "adapter_model.safetensors", "run_config.yaml", *PROCESSOR}
     assert repository.private
     assert b"library_name: peft" in repository.files.pop("README.md")
-    assert repository.files == {name: (run / name).read_bytes() for name in own}
+    assert repository.files.keys() == own | {"lora-dpo.json"}
+    assert all(repository.files[name] == (run / name).read_bytes() for name in PROCESSOR)
+    assert_close(load(repository.files["adapter_model.safetensors"]), adapter_weights(run), atol=0, rtol=0)
+
+
+def test_an_upload_holds_no_path_row_or_key_and_still_runs_as_trained(hub, llama, tmp_path):
+    (home := tmp_path / "MARKED").mkdir()
+    model = shutil.copytree(llama, home / "<img src=x onerror=[a](b)>")
+    data = write_rows(
+        home / "MARKED.jsonl", [row | {"prompt": f"MARKED {row['prompt']}"} for row in pairs(6)]
+    )
+    (home / "mine.py").write_text("def mine(pairs): return -pairs.margin")
+    job = {"template": shutil.copy(llama / "chat_template.jinja", home), "loss_type": f"{home}/mine.py:mine"}
+    job |= {"system_prompt": "/PROMPTED", "eval_ratio": 0.3, "path_map": f"{home}=/a", "run_name": "MARKED"}
+    assert train(model, data, **QUICK, **PUSH, **job) == 0
+    exported(home / "run", **PUSH | {"hub_model_id": "merged"})
+    for name, kept in (("tuned", "adapter_model.safetensors run_config.yaml"), ("merged", "provenance.json")):
+        files = hub.repositories[f"me/{name}"].files
+        for secret in ("MARKED", TOKEN, str(tmp_path.parent)):
+            assert not [file for file, content in files.items() if secret.encode() in content]
+        # The model cannot be run as it was trained without its system prompt.
+        assert {file for file in files if b"PROMPTED" in files[file]} == {
+            "chat_template.jinja",
+            *kept.split(),
+        }
+        assert not re.search(rb"<img|\[a\]", files["README.md"])
+        (folder := tmp_path / name).mkdir()
+        for file, content in files.items():
+            (folder / file).write_bytes(content)
+        assert read_provenance(folder).trained is None
+    live = dpo.score(None, data, adapter=home / "run")
+    assert dpo.score(model, data, adapter=tmp_path / "tuned") == live
+    assert dpo.score(tmp_path / "merged", data)[0]["logps"] == pytest.approx(live[0]["logps"], abs=0.05)
+
+
+def test_only_what_we_uploaded_is_replaced_and_an_edited_card_is_kept(hub, llama, data, capsys):
+    def upload(steps):
+        return train(llama, data, **QUICK | {"max_steps": steps}, **PUSH)
+
+    for theirs in ("adapter_model.safetensors", "consolidated.safetensors", "config.json", "notes.txt"):
+        hub.repositories["me/tuned"] = Repository(True, files := {theirs: b"theirs"})
+        assert (upload(1), files) == (2, {theirs: b"theirs"})
+        assert f"holds {theirs}, which lora-dpo did not upload" in capsys.readouterr().err
+    files.clear()
+    assert upload(1) == upload(2) == 0
+    assert b"| steps | 2 |" in files["README.md"]
+    files |= (mine := {"README.md": b"Mine.", "notes.txt": b"Mine."})
+    assert upload(3) == upload(4) == 0
+    assert files.items() >= mine.items()
+    for changed in ("tokenizer_config.json", "adapter_model.safetensors", "consolidated.safetensors"):
+        hub.repositories["me/tuned"].files = files | {changed: b"theirs"}
+        assert upload(4) == 2
 
 
 def test_a_fully_tuned_model_goes_to_a_public_repository_on_request(hub, llama, data):
@@ -68,19 +124,21 @@ def test_a_failed_upload_of_a_run_is_retried_and_the_flags_may_change(hub, llama
 
 def test_so_is_an_exports_which_replaces_earlier_weights(hub, llama, tmp_path, monkeypatch):
     run, _ = trained(llama, tmp_path)
-    earlier = {
-        "model-00001-of-00002.safetensors": b"",
-        "model.safetensors.index.json": b"",
-        "LICENSE": b"mine",
-    }
-    hub.repositories["me/tuned"], hub.is_full = Repository(True, earlier), True
+    hub.repositories["me/tuned"] = Repository(True, {"LICENSE": b"mine"})
+    with monkeypatch.context() as patch:
+        patch.setattr("models.shards.SHARD_BYTES", 100_000)
+        exported(run, tmp_path / "in shards", **PUSH)
+    assert "model.safetensors.index.json" in hub.repositories["me/tuned"].files
+    hub.is_full = True
     assert main(export_flags(run, tmp_path / "merged", **PUSH)) == 2
     stock(tmp_path / "merged")
     hub.is_full = False
     monkeypatch.setattr(dpo.commands.export, "write_model", lambda *_: pytest.fail("it merged again"))
     assert main(export_flags(run, tmp_path / "merged", dtype="fp32", **PUSH)) == 2  # which is another export
     written = {path.name: content for path, content in snapshot(exported(run, **PUSH)).items()}
-    assert hub.repositories["me/tuned"].files == written | {"LICENSE": b"mine"}
+    files = hub.repositories["me/tuned"].files
+    assert files.keys() == written.keys() | {"LICENSE", "lora-dpo.json"}
+    assert all(files[name] == written[name] for name in written.keys() - {"provenance.json"})
 
 
 def test_a_models_own_code_goes_with_its_export(hub, llama, tmp_path, monkeypatch):

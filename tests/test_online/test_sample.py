@@ -57,23 +57,24 @@ def test_models_and_adapters_rank_by_their_order(llama, tiny_model, data, tmp_pa
     assert train(llama, tmp_path / "ranked.jsonl", loss_type="multilevel", output_dir=tmp_path / "amp") == 0
 
 
-def test_a_reward_model_and_a_judge_add_up(tiny_model, tmp_path):
+def test_a_reward_model_and_a_judge_add_up_and_it_ranks_no_images(tiny_model, tmp_path, capsys):
     words = tiny.tokenizer(tiny.chat_template())
     critic = hf.LlamaForSequenceClassification(hf.LlamaConfig(**tiny.text_config(words), num_labels=1)).eval()
     critic.save_pretrained(tmp_path / "critic"), words.save_pretrained(tmp_path / "critic")
-    with serving(
-        lambda request: "10" if isinstance(request["messages"][0]["content"], list) else "1"
-    ) as server:
+    with serving(lambda request: "10" if "Why?" in text_of(request) else "1") as server:
         job = server.flags | {"reward": "judge", "reward_model": tmp_path / "critic"}
-        rows = sample(tiny_model("llava"), questions(tmp_path, [1, 1], pictures=True), **job)
-    for row, saw_a_picture in zip(rows, (0, 1), strict=True):
+        rows = sample(tiny_model("llava"), questions(tmp_path, [1, 1]), **job)
+        with_images = questions(tmp_path, [1, 1], pictures=True)
+        assert main(["sample", *flags_for(tiny_model("llava"), with_images, **job)]) == 2
+    assert "cannot rank answers about images" in capsys.readouterr().err
+    for row, by_the_judge in zip(rows, (0, 1), strict=True):
         chat = [
             {"role": "user", "content": row["prompt"]},
             {"role": "assistant", "content": row["responses"][0]},
         ]
         with torch.no_grad():
             expected = float(critic(**words.apply_chat_template(chat, return_tensors="pt")).logits)
-        assert row["scores"][0] == pytest.approx(expected + saw_a_picture, abs=1e-4)
+        assert row["scores"][0] == pytest.approx(expected + by_the_judge, abs=1e-4)
         assert any(row["responses"][0] in text_of(request) for request in server.seen)
 
 
@@ -87,29 +88,28 @@ def test_files_of_one_name_keep_their_own_answers(llama, tmp_path):
 
 
 @pytest.mark.parametrize("changed", ["set of rows", "model or adapter"])
-def test_answers_to_other_rows_or_by_other_weights_are_not_reused(llama, tmp_path, capsys, changed):
+def test_answers_to_other_rows_or_by_other_weights_are_not_reused(llama, tmp_path, changed):
     model, rows = shutil.copytree(llama, tmp_path / "model"), [{"prompt": "Why?"}, {"prompt": "How?"}]
     data = write_rows(tmp_path / "rows.jsonl", [{"bad": 1}, *rows])
-    sample(model, data, **(job := {"reward": rewards(tmp_path, "vowels"), "skip_bad_rows": True}))
+    before = sample(model, data, **(job := {"reward": rewards(tmp_path, "vowels"), "skip_bad_rows": True}))
     if changed == "set of rows":
         write_rows(data, rows)
     else:
         hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(llama)).save_pretrained(model)
-    assert main(["sample", *flags_for(model, data, **job)]) == 2
-    assert f"holds work with another {changed}" in capsys.readouterr().err
+    assert before != sample(model, data, **job) == sample(model, data, **job, output=tmp_path / "new.jsonl")
 
 
 def test_an_adapters_word_runs_no_remote_code(llama, data, tmp_path):
     assert train(llama, data) == 0
     flags = {"data_path": "d", "output": "o", "reward": "format", "trust_remote_code": True}
     named, unnamed = (
-        _as_other_model(SampleSettings(model_name_or_path=str(model), **flags), str(tmp_path / "run"))
+        _as_other_model(*[SampleSettings(model_name_or_path=str(model), **flags)] * 2, str(tmp_path / "run"))
         for model in (llama, "another")
     )
     assert (named.trust_remote_code, unnamed.trust_remote_code) == (True, False)
 
 
-def test_it_resumes_to_the_same_file(llama, tmp_path, monkeypatch, capsys):
+def test_it_resumes_to_the_same_file(llama, tmp_path, monkeypatch):
     data, job = questions(tmp_path), {"reward": rewards(tmp_path, "vowels"), "per_device_eval_batch_size": 2}
     add, added = Journal.add, []
 
@@ -117,7 +117,7 @@ def test_it_resumes_to_the_same_file(llama, tmp_path, monkeypatch, capsys):
         added.append(key)
         if len(added) == 4:
             with journal.path.open("a") as file:
-                file.write('["half a li')
+                file.write('\n["half a li')
             raise KeyboardInterrupt
         add(journal, key, value)
 
@@ -131,8 +131,7 @@ def test_it_resumes_to_the_same_file(llama, tmp_path, monkeypatch, capsys):
         == resumed
         == sample(llama, data, **job, output=tmp_path / "unbroken.jsonl")
     )
-    assert main(["sample", *flags_for(llama, data, **job, temperature=0.5)]) == 2
-    assert "holds work with another --temperature" in capsys.readouterr().err
+    assert sample(llama, data, **job, temperature=0.5) != resumed
 
 
 @pytest.mark.parametrize(
@@ -142,7 +141,7 @@ def test_it_resumes_to_the_same_file(llama, tmp_path, monkeypatch, capsys):
         ("--reward format --num_generations 1", "One answer cannot be ranked"),
         ("--reward_model copy", "is not a sequence classifier"),
         ("--other_models ./no/such/model", "is not a folder or hub model"),
-        ("--reward format --output questions.jsonl", "not an earlier output"),
+        ("--reward format --output questions.jsonl", "an input of this command"),
     ],
 )
 def test_a_mistake_is_refused(llama, tmp_path, refusal, words, message):
