@@ -7,7 +7,6 @@ from pathlib import Path
 from data_utils.disk_cache import DiskCache
 
 WORTH_REMEMBERING = 2**22  # bytes. A smaller file is read about as quickly as its hash is looked up.
-REMEMBERED_HASHES_BYTES = 2**28
 
 
 def content_of(paths: Iterable[Path]) -> str:
@@ -19,7 +18,7 @@ def hash_of(path: Path) -> bytes:
     status = path.stat()
     if status.st_size < WORTH_REMEMBERING:
         return hashlib.sha256(path.read_bytes()).digest()
-    remembered = DiskCache("file-hashes", REMEMBERED_HASHES_BYTES)
+    remembered = DiskCache("file-hashes")
     key = ascii((path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     if (digest := remembered.read(key)) is None:
         with path.open("rb") as file:

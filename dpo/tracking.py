@@ -16,8 +16,8 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from data_utils.errors import UserError, first_line
+from dpo.console import printable
 from dpo.reporting.disclosure import disclosed_settings, wandb_settings
-from dpo.reporting.visible import visible
 from dpo.saving.output_dir import METRICS
 from dpo.saving.storage import replacing
 from dpo.settings.training import TrainSettings
@@ -219,7 +219,7 @@ def _cell(value: Any) -> Any:
 
     if isinstance(value, Image.Image):
         return wandb.Image(value)
-    return visible(value) if isinstance(value, str) else value
+    return printable(value) if isinstance(value, str) else value
 
 
 def _headline(metrics: dict[str, float]) -> str:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-import dpo
+from dpo import api
 from tests.helpers import (
     SMOLLM,
     SMOLVLM,
@@ -27,6 +27,7 @@ from tests.helpers import (
 
 pytestmark = pytest.mark.hub
 
+POLITENESS = "rasbt-politeness/instruction-data-with-preference.json"
 DISTILGPT2 = "distilbert/distilgpt2"
 
 
@@ -112,7 +113,7 @@ def test_score_equals_stock_transformers_on_smolvlm(tmp_path):
     ],
 )
 def test_smollm2_learns_politeness_in_4_bits(tmp_path, trained, evaluated, steps):
-    path = public("rasbt-politeness/instruction-data-with-preference.json")
+    path = public(POLITENESS)
     rows = [row for row in json.loads(path.read_text()) if row["chosen"] != row["rejected"]]
     data, held_out = (
         write_rows(tmp_path / "train.jsonl", rows[trained]),
@@ -260,12 +261,12 @@ def test_nothing_learned_is_lost_from_sft_through_two_exports(tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", json.loads(public(POLITENESS).read_text())[:64])
 
     def logps(model, adapter=None):
-        return np.array([line["logps"] for line in dpo.score(model, data, adapter=adapter)])
+        return np.array([line["logps"] for line in api.score(model, data, adapter=adapter)])
 
     model, before = SMOLLM, logps(SMOLLM)
     for name, flags in (("sft", {"loss_type": "sft"}), ("dpo", {})):
-        dpo.train(model, data, tmp_path / name, **flags)
-        live, export = logps(None, tmp_path / name), dpo.export(tmp_path / name, tmp_path / f"{name}-merged")
+        api.train(model, data, tmp_path / name, **flags)
+        live, export = logps(None, tmp_path / name), api.export(tmp_path / name, tmp_path / f"{name}-merged")
         model, merged = export["folder"], logps(export["folder"])
         learned, moved = np.linalg.norm(live - before), np.linalg.norm(merged - live)
         print(f"\nHAND-OVER {name}: learned {learned:.2f}, moved {moved / learned:.2%}, in {export['dtype']}")

@@ -10,9 +10,9 @@ import jinja2
 
 from data_utils.errors import UserError
 from dpo import __version__
+from dpo.console import printable
 from dpo.reporting.charts import charts_of
 from dpo.reporting.record import PAGE, STOPPED, Record, read_record
-from dpo.reporting.visible import visible
 from dpo.saving.output_dir import COMPLETED, METRICS, RUN_CONFIG, read_run_config
 from dpo.saving.storage import check_writable, replacing
 from dpo.settings.online import ONLINE_LOSSES
@@ -61,7 +61,7 @@ def write_page(folder: Path, record: Record | None = None) -> Path:
         version=__version__,
     )
     with replacing(folder / PAGE) as file:
-        file.write(visible(page))
+        file.write(printable(page))
     return folder / PAGE
 
 

@@ -28,7 +28,6 @@ RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0)
 LONGEST_WAIT = 60.0  # that a server may ask for
 COUNTS = ("requests", "cached", "retries", "failures")
 GIVE_UP_AFTER = 8  # requests of one batch that get no reply, before any gets one
-CACHE_BYTES = 2**30
 
 
 def is_openais(url: str, environment: Mapping[str, str]) -> bool:
@@ -71,7 +70,7 @@ class Judge:
             # A redirect would take the rows and the headers to a host that the user never named.
             http_client=DefaultHttpxClient(follow_redirects=False, event_hooks={"request": hooks}),
         )
-        self.cache, self.lock = DiskCache("judge", CACHE_BYTES), threading.Lock()
+        self.cache, self.lock = DiskCache("judge"), threading.Lock()
         self.counts, self.last_fault = Counter[str](), ""
         self.while_waiting: Callable[[], None] = lambda: None  # may raise, to stop
 

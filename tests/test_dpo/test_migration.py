@@ -85,7 +85,7 @@ def test_it_is_evaluated_on_its_own_split_and_exported(stored):
     for name in COMMANDS:
         assert dpo.export(stored / name / "checkpoint-2", stored / f"{name}-merged")["drift"] < 0.05
     write_rows(stored / "pairs.jsonl", rows[1:])
-    with pytest.raises(dpo.UserError, match="pairs.jsonl has changed"):
+    with pytest.raises(dpo.UserError, match=r"pairs\.jsonl has changed"):
         dpo.evaluate(adapter=adapter)
 
 

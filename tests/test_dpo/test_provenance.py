@@ -123,7 +123,7 @@ def test_another_trainers_adapter_needs_its_bits_and_another_base_is_refused(lla
         assert "was trained on other weights" in refusal(*words.split(), *flags)
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "llava_onevision"])
+@pytest.mark.parametrize("family", ["smolvlm2", "qwen2_5_vl", "qwen3_vl", "onevision"])
 def test_the_saved_processor_takes_the_frames_of_training(tiny_model, tmp_path, family):
     rows = [row | {"video": noise_clip(tmp_path / "clip.mp4", 40)} for row in pairs(1)]
     assert train(tiny_model(family), write_rows(tmp_path / "rows.jsonl", rows), frames_upbound=2) == 0

@@ -8,8 +8,8 @@ from peft import PeftModel
 from PIL import Image
 from torch.testing import assert_close
 
+from dpo.console import printable
 from dpo.reporting.record import read_record
-from dpo.reporting.visible import visible
 from tests.helpers import (
     adapter_weights,
     assert_is_the_unbroken_run,
@@ -113,7 +113,7 @@ def test_offline_wandb_gets_a_table_with_the_pictures(tiny_model, tmp_path):
     table = json.loads((files / logged[-1]["samples/path"]).read_text())
     rows = [dict(zip(table["columns"], cells, strict=True)) for cells in table["data"]]
     assert [(row["prompt"], row["policy"], row["reference"]) for row in rows] == [
-        (sample.prompt.text, visible(sample.policy[2]), visible(sample.reference))
+        (sample.prompt.text, printable(sample.policy[2]), printable(sample.reference))
         for sample in read_record(run).samples.values()
     ]
     assert [[bool(row[f"picture {n}"]) for n in (1, 2)] for row in rows] == [[1, 0], [0, 0], [1, 1]]
