@@ -87,6 +87,10 @@ class Dataset:
         found[own.value_parent_indices().to_numpy()[np.isin(own.flatten().to_numpy(), keys)]] = True
         return found
 
+    def lost_rows(self) -> int:
+        """Those that were meant for training, but have no signal or are held out by another file too."""
+        return len(self.left_out) + sum("are equal" in why for why in self._values_of("dropped").values())
+
     def too_long(self) -> dict[int, int]:
         """By record, the length that would keep each row that was dropped for its length."""
         return self._values_of("needed_length")

@@ -1,5 +1,9 @@
 """The errors that the command line turns into one message and an exit status."""
 
+import errno
+
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the place, the cause and the way out."""

@@ -135,7 +135,7 @@ class Sources:
                 raise UserError(f"{dataset.name} has no rows.")
             if (
                 len(dataset.too_long()) > MOST_TOO_LONG * len(dataset.rows)
-                and not self.settings.skip_long_rows
+                and not self.settings.allow_dropped_rows
             ):
                 raise UserError(self._too_long(dataset))
             if not dataset:
@@ -158,7 +158,7 @@ class Sources:
             ways = [f"They need up to {longest:,} tokens, and the model reads {positions:,}."]
         ways = ways or ["Raise --max_completion_length to keep them."]
         ways += ["--truncation_mode keep_end cuts their questions."] * (not self.settings.truncation_mode)
-        ways += ["--skip_long_rows goes on without."] * bool(dataset)
+        ways += ["--allow_dropped_rows goes on without."] * bool(dataset)
         head = f"{len(needed):,} of {len(dataset.rows):,} rows are too long. {' '.join(ways)}"
         return "\n".join([head, *dataset.account()])
 

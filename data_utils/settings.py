@@ -72,7 +72,9 @@ class SourceSettings(BaseModel, title="data"):
     skip_bad_rows: bool = Field(
         False, description="Drop and list malformed rows and those with broken media."
     )
-    skip_long_rows: bool = Field(False, description="Go on even if over a tenth of the rows are too long.")
+    allow_dropped_rows: bool = Field(
+        False, description="Go on though over a tenth of the rows are too long, or most are left out."
+    )
     allow_empty_answers: bool = Field(False, description="Take rows whose best answer is empty.")
     allow_literal_placeholders: bool = Field(
         False, description="In rows without media, take <image> and <video> as text."

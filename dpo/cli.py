@@ -1,6 +1,5 @@
 """The `lora-dpo` command. Heavy libraries load only after the flags have been checked."""
 
-import errno
 import gc
 import importlib
 import sys
@@ -9,7 +8,7 @@ from types import ModuleType
 
 from pydantic import BaseModel
 
-from data_utils.errors import Stopped, UserError
+from data_utils.errors import DISK_IS_FULL, Stopped, UserError
 from dpo import __version__
 from dpo.console import printable, reporting_to_stderr
 from dpo.settings.answering import EvalSettings, GenerateSettings, SampleSettings
@@ -54,7 +53,7 @@ def _status_of(arguments: list[str]) -> int:
     except FloatingPointError as error:
         return _told(f"stopped: {error}", 1)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_IS_FULL:
             raise
         return _told(f"stopped: {error}. Make room, and run the same command again.", 1)
     except RuntimeError as error:

@@ -24,10 +24,11 @@ from dpo.settings.training import TrainSettings
 # Each setting that format 1 lacks, with the value at which a run behaves as it did then.
 ADDED = {
     "torch_compile": "auto",  # a run keeps the choice that it began with
-    "skip_long_rows": True,
+    "allow_dropped_rows": True,
     "allow_empty_answers": True,
     "allow_literal_placeholders": True,
     "allow_overlap": True,
+    "ref_bits": None,  # the policy's
     "load_best_model_at_end": False,
     "log_completions": False,
 }
@@ -39,8 +40,7 @@ def migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
     """All of today's settings, from those that a run stored."""
     if version > 1:
         return settings
-    has_a_file = bool(settings.get("eval_data_path") or settings.get("eval_split"))
-    return ADDED | {"allow_overlap": has_a_file} | settings | _in_todays_words(settings)
+    return ADDED | settings | _in_todays_words(settings)
 
 
 def as_it_began(settings: TrainSettings, stored: dict[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,9 @@ def as_it_began(settings: TrainSettings, stored: dict[str, Any]) -> dict[str, An
 
 
 def _in_todays_words(settings: dict[str, Any]) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"allow_overlap": bool(settings["eval_data_path"] or settings["eval_split"])}
+    if settings["ref_model_name_or_path"] and not settings.get("ref_bits"):
+        changes["ref_bits"] = settings["bits"]
     if "discopop" not in settings["loss_type"]:  # or its old default would be warned of as idle
         changes["discopop_tau"] = TrainSettings.model_fields["discopop_tau"].default
     if settings["loss_type"][0] in ONLINE_LOSSES:

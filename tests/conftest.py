@@ -40,6 +40,7 @@ def pytest_runtest_setup(item):
 def thrifty():
     import jinja2
 
+    gc.set_threshold(50_000, 20)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
         # PEFT compiles the template of its model card at every save.
@@ -76,6 +77,21 @@ def isolated(request, monkeypatch, tmp_path_factory):
     log.handlers, log.propagate = [], True
 
 
+@pytest.fixture(autouse=True)
+def shared_work(request, monkeypatch):
+    """For tests of whole commands. Those of the models, the data and the compiler share nothing."""
+    from tests.sharing import share_passed_checks
+
+    if (
+        request.path.parent.name in ("test_dpo", "test_export", "test_online")
+        or request.path.stem == "test_docs"
+    ):
+        if request.path.stem != "test_compiled_runs":
+            share_passed_checks(monkeypatch.setattr)
+        if request.path.stem not in ("test_api", "test_cli", "test_faults", "test_fitting"):
+            request.getfixturevalue("no_workers")
+
+
 @pytest.fixture
 def no_workers(monkeypatch):
     """Commands in this process encode their own rows. On a tiny model, the fork costs a tenth of a run."""
@@ -110,10 +126,11 @@ def compiler(monkeypatch, tmp_path_factory):
 def tiny_model(tmp_path_factory):
     """`tiny_model("llava")` is the folder of a tiny model of that family."""
     from tests import tiny
+    from tests.sharing import TINY_MODELS
 
     @functools.cache
     def folder_of(family):
-        folder = tmp_path_factory.mktemp(family)
+        (folder := tmp_path_factory.getbasetemp() / TINY_MODELS / family).mkdir(parents=True)
         tiny.save(family, folder)
         return folder
 

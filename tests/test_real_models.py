@@ -11,6 +11,8 @@ import torch
 import transformers
 from PIL import Image
 
+from data_utils.settings import DataSettings
+from data_utils.tokens.encoding import Encoder
 from dpo import api
 from tests.helpers import (
     SMOLLM,
@@ -272,3 +274,12 @@ def test_nothing_learned_is_lost_from_sft_through_two_exports(tmp_path):
         print(f"\nHAND-OVER {name}: learned {learned:.2f}, moved {moved / learned:.2%}, in {export['dtype']}")
         assert moved < 0.05 * learned
         before = merged
+
+
+def test_smolvlm2s_saved_processor_takes_the_frames_of_training(tmp_path):
+    settings = DataSettings(data_path="unused", frames_upbound=2)
+    Encoder(transformers.AutoProcessor.from_pretrained(SMOLVLM2), settings).save_processor(tmp_path, True)
+    metadata = transformers.video_utils.VideoMetadata(total_num_frames=400, fps=4, duration=100)
+    assert (
+        len(transformers.AutoProcessor.from_pretrained(tmp_path).video_processor.sample_frames(metadata)) == 2
+    )

@@ -74,8 +74,10 @@ class MediaProcessor:
         if getattr(own, "max_frames", None):  # Qwen-VL's kind
             own.max_frames, own.fps = most or limits.SAMPLED_FRAMES, rate
             own.min_frames = min(getattr(own, "min_frames", 1), own.max_frames)
-        elif own.num_frames and own.fps:  # SmolVLM's, whose num_frames is a bound
+        elif "SmolVLM" in type(own).__name__:  # whose num_frames is a bound, which video_sampling overrules
             own.num_frames, own.fps = most or limits.SAMPLED_FRAMES, rate
+            if getattr(own, "video_sampling", None):
+                own.video_sampling = own.video_sampling | {"max_frames": own.num_frames, "fps": rate}
         else:  # the others take either a count or a rate
             own.num_frames, own.fps = (most, None) if most else (None, rate)
         own.do_sample_frames = True

@@ -98,7 +98,8 @@ def figures_of(settings: EvalSettings, show: bool = False) -> dict[str, Any]:
 
 def _outputs(settings: EvalSettings) -> list[Output]:
     """The figures, and the answers."""
-    paths = [settings.output, settings.output.with_suffix(".answers.jsonl")] if settings.output else []
+    given = settings.output
+    paths = [given, given.parent / f"{given.name.removesuffix('.json')}.answers.jsonl"] if given else []
     return [Output(path, "eval", overwrite=settings.overwrite) for path in paths]
 
 

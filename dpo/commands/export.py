@@ -23,6 +23,7 @@ from dpo.launch import device_of, join_ranks
 from dpo.preparing.as_trained import INPUTS, check_base, settings_in_training
 from dpo.preparing.backbone import Backbone, inspect_model
 from dpo.preparing.blueprint import inspect_adapter
+from dpo.preparing.finding_rows import with_rows_if_found
 from dpo.saving.outputs import Output
 from dpo.saving.provenance import EXPORT_RECORD, Provenance, of_another_trainer, read_provenance
 from dpo.saving.storage import FORMAT_VERSION, check_version
@@ -55,7 +56,7 @@ NOT_STOCK = "transformers has no class for this LLaVA layout, so only lora-dpo l
 class Exported:
     folder: Path
     dtype: str  # bf16, fp16 or fp32
-    drift: float | None  # |merged - live| / |live - base| over log-probs; None if the adapter moves none
+    drift: float  # |merged - live| / |live - base| over log-probs
     measured_on: str
     hub_model_id: str | None = None  # if it was uploaded
 
@@ -76,8 +77,6 @@ def export(settings: ExportSettings) -> Exported:
     except AdapterError as error:
         raise UserError(f"--adapter {settings.adapter} {error}") from None
     log.info(f"The merged model is in {result.folder}. {_summary(result)}")
-    if result.drift is None:
-        log.warning("The adapter changes no score there, so it may have learnt nothing.")
     return replace(result, hub_model_id=upload(settings, result.folder))
 
 
@@ -104,14 +103,18 @@ def _export(asked: ExportSettings, device: torch.device) -> Exported:
     with output.locked(), output.staging() as folder:
         with_video = bool(found and found.has_video) or _bounds_video(trained)
         dtype, drift = _merge_and_measure(base, stored_as, asked, groups, with_video, folder)
-        if (drift or 0) > asked.max_drift:
+        if drift is None:
+            raise UserError(
+                f"--adapter {asked.adapter} changes no score on {rows}, so it has learned nothing."
+            )
+        if drift > asked.max_drift:
             way_out = "Serve the adapter beside its base" if dtype == "fp32" else "Set --dtype auto"
             raise UserError(
                 f"In {dtype}, the export would lose {drift:.1%} of the update, so it is not written. "
                 f"{way_out}, or raise --max_drift."
             )
         result = Exported(output.path, dtype, drift, rows)
-        _write_records(result, base, found, request, folder)
+        _write_records(result, base, with_rows_if_found(found), request, folder)
     return result
 
 
@@ -214,8 +217,6 @@ def _free_models() -> None:
 
 
 def _summary(result: Exported) -> str:
-    if result.drift is None:
-        return f"It is stored in {result.dtype}, and was scored on {result.measured_on}."
     return (
         f"It is stored in {result.dtype}. On {result.measured_on}, its log-probabilities drift from the live "
         f"adapter's by {result.drift:.2%} of what the adapter changes."

@@ -14,13 +14,12 @@ from data_utils.settings import SelectionSettings
 from data_utils.writing import json_line, prompt_fields
 from dpo.inference.answerer import Answerer
 from dpo.inference.progress import Answers, take_up_work_file
-from dpo.preparing.as_trained import ARCHITECTURE, INHERITED, as_trained, provenance_of
+from dpo.preparing.as_trained import ARCHITECTURE, as_trained, provenance_of
 from dpo.rewards.judge import stop_if_mostly_failed
 from dpo.rewards.reward_model import inspect_reward_model, load_reward_model
 from dpo.rewards.rewarding import BY_JUDGE, Answered, Rewards
 from dpo.saving.journal import Journal, key_of
 from dpo.saving.outputs import Output, sources_beside
-from dpo.saving.provenance import read_provenance
 from dpo.settings.answering import SampleSettings
 from dpo.settings.flags import validated
 from lora_utils import ADAPTER_CONFIG
@@ -57,6 +56,7 @@ def sample(settings: SampleSettings) -> None:
             own.load_and_complete()
         batch = _collected(answers)
         _reward(list(batch.values()), rewards, settings)
+        batch = _judged(batch)
         if settings.reward_model:
             _add_reward_model(batch, settings, answerers[0], journal)
         names = [str(writer.adapter or writer.model_name_or_path) for writer in writers]
@@ -69,7 +69,6 @@ def _as_other_model(given: SampleSettings, first: SampleSettings, name: str) -> 
     """With the flags that say what to ask, and its own way of being loaded and asked."""
     is_adapter = Path(name, ADAPTER_CONFIG).exists()
     left_out = {"adapter", "model_name_or_path", "template", *ARCHITECTURE}
-    left_out |= set(INHERITED) if read_provenance(name) else set()
     values = {flag: getattr(given, flag) for flag in given.model_fields_set - left_out}
     values |= first.model_dump(include=OF_THE_QUESTION) | {
         "adapter" if is_adapter else "model_name_or_path": name
@@ -108,8 +107,18 @@ def _reward(batch: list[Answered], rewards: Rewards | None, settings: SampleSett
         rewards.give(batch[start : start + REWARDED_AT_ONCE])
         if rewards.judge:
             stop_if_mostly_failed(rewards.judge.take_counts(), rewards.judge.last_fault)
-    if failed := sum(any(None in a.rewards.get(name, ()) for name in BY_JUDGE) for a in batch):
-        log.warning(f"{failed:,} prompt(s) are ranked without the judge. The same command asks it again.")
+
+
+def _judged(batch: dict[str, Answered]) -> dict[str, Answered]:
+    """Without the judge, the other rewards might rank a group the wrong way."""
+    kept = {
+        key: a for key, a in batch.items() if not any(None in a.rewards.get(name, ()) for name in BY_JUDGE)
+    }
+    if failed := len(batch) - len(kept):
+        log.warning(
+            f"Leaving out {failed:,} prompt(s) that the judge failed on. The same command asks it again."
+        )
+    return kept
 
 
 def _add_reward_model(

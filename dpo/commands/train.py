@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator, PartialState
 
@@ -23,11 +24,12 @@ from dpo.launch import build_accelerator, device_of, join_ranks, with_launcher_p
 from dpo.loop import Run, run_steps, work_for_reference
 from dpo.memory.fitting import Fitting, settle
 from dpo.migration import SplitByPosition, as_it_began
-from dpo.preparing.as_trained import INHERITED, as_trained, provenance_of
+from dpo.preparing.as_trained import INHERITED, as_trained, check_base, provenance_of
 from dpo.preparing.assembly import build_learner, load_models, made_online
 from dpo.preparing.blueprint import Blueprint
 from dpo.preparing.compiling import should_compile, start_compiler
 from dpo.preparing.drafting import draw_up
+from dpo.preparing.finding_rows import with_rows_if_found
 from dpo.preparing.identity import base_identity, run_identity
 from dpo.ranks import from_all_ranks, sharing_failures
 from dpo.reporting.monitor import Monitor
@@ -92,6 +94,9 @@ def prepare_run(
     earlier_run(settings)  # a folder that holds another run is refused before the data is read
     blueprint, bad_rows = draw_up(settings, sources, device_of(ranks), backend or Asked())
     base, dataset = blueprint.base, blueprint.datasets[0]
+    if not stored:  # a run that goes on has its start checked by its checkpoint
+        check_base(base, settings.adapter)
+    _check_rows(blueprint, earlier := with_rows_if_found(provenance_of(settings)))
     accelerator = build_accelerator(
         base.device, base.dtype, trackers, str(settings.output_dir / "tensorboard")
     )
@@ -117,7 +122,7 @@ def prepare_run(
         settings.token_budget or PRECOMPUTING_TOKENS, ranks.process_index, ranks.num_processes, True
     )
     steps = StepSource(dataset, order, split, prefetcher, start.step)
-    run = _build_run(blueprint, accelerator, steps, resolved, start, watch)
+    run = _build_run(blueprint, accelerator, steps, resolved, start, watch, earlier)
     ranks.wait_for_everyone()  # all have read the folder before one changes it
     with writing_together("the run's settings", settings.output_dir):
         if ranks.is_main_process:
@@ -129,6 +134,10 @@ def prepare_run(
 
 def _as_it_began(settings: TrainSettings) -> TrainSettings:
     """What the flags leave open is as in the run that goes on, or else as in the result it starts from."""
+    if (stored := _run_that_goes_on(settings)) and stored[
+        "resolved"
+    ].first_format == 1:  # it inherited nothing
+        return with_values(settings, as_it_began(settings, stored))
     given, today = settings.model_fields_set, as_trained(settings, earlier := provenance_of(settings))
     if (stored := _run_that_goes_on(today)) is None:
         return today
@@ -138,9 +147,25 @@ def _as_it_began(settings: TrainSettings) -> TrainSettings:
         del values["template"]
     if given & {"bits", "bf16"}:
         values.pop("fp16", None)
-    if stored["resolved"].first_format == 1:
-        values |= as_it_began(settings, stored)
     return with_values(today, values)
+
+
+def _check_rows(blueprint: Blueprint, earlier: Provenance | None) -> None:
+    """Refuses a remnant of the data. Held-out rows that the starting model has seen count as trained on."""
+    training, *others = blueprint.datasets
+    if training.lost_rows() > len(training) and not blueprint.settings.allow_dropped_rows:
+        advice = "Most rows are left out. Mend the data, or set --allow_dropped_rows to train on the rest."
+        raise UserError("\n".join([advice, *training.account()]))
+    if earlier is None or earlier.trained is None:
+        return
+    for held_out in others:
+        seen = int(held_out.linked_to(np.union1d(training.link_keys(), earlier.trained)).sum())
+        if seen > held_out.trained_rows:
+            log.warning(
+                f"The model that this run starts from was trained on {seen:,} of the held-out rows. To keep "
+                "them unseen, give its run the same --eval_ratio and --seed, or the same held-out file."
+            )
+            blueprint.datasets[1] = replace(held_out, trained_rows=seen)
 
 
 def _run_that_goes_on(settings: TrainSettings) -> dict[str, Any] | None:
@@ -172,6 +197,7 @@ def _build_run(
     resolved: Resolved,
     start: Start,
     watch: Watch,
+    earlier: Provenance | None,
 ) -> Run:
     total = resolved.total_steps
     settings, order, left = blueprint.settings, steps.order, total - start.step
@@ -187,7 +213,7 @@ def _build_run(
     fit = settle(fitting, scorer, reference, order, total, start.choice)
     identity = run_identity(blueprint.base, settings.adapter, blueprint.separate)
     resolved = replace(resolved, choice=fit.choice, base_weights=base_identity(blueprint.base))
-    provenance = Provenance.of(settings, resolved, identity, blueprint.datasets, provenance_of(settings))
+    provenance = Provenance.of(settings, resolved, identity, blueprint.datasets, earlier)
     # After the reference has its copy of the starting weights, and before any are sharded.
     state = open_checkpoint(start.checkpoint, identity, scorer.model) if start.checkpoint else {}
     if start.checkpoint:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from data_utils.errors import UserError
@@ -32,6 +33,9 @@ def translate(values: Values) -> Values:
         for name, value in PROGRAMS[program](line).items()
         if name not in line.own and str(line.own.get(OVERRULED_BY.get(name, ""), -1)) == "-1"
     }
+    model = Path(str(line.own.get("model_name_or_path"))).expanduser()
+    if (model / "export.json").is_file() and plain_word((line.own | supplied)["lora_enable"]) == "true":
+        supplied.pop("bits", None)  # rounding an export of ours again would erase what it learned
     flags = " ".join(f"--{name} {_spelt(value)}" for name, value in supplied.items())
     log.info(f"{NAMES[program]}'s own defaults: {flags}")
     line.own |= supplied

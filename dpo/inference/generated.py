@@ -15,6 +15,7 @@ from dpo.inference.answerer import PROMPTS, Answerer
 from dpo.inference.preferences import interval
 from dpo.inference.progress import Answers
 from dpo.inference.run_behind import Evaluated
+from dpo.preparing.as_trained import of_the_reference
 from dpo.rewards import asking
 from dpo.rewards.judge import Judge, stop_if_mostly_failed
 from dpo.rewards.rewarding import UNPARSED, Answered, Rewards, grades, reward_metrics
@@ -45,7 +46,7 @@ class Generating:
         if self.judge:
             start: dict[str, Any] = {"model_name_or_path": run.model_name_or_path, "adapter": run.adapter}
             if run.has_separate_reference:
-                start = {"model_name_or_path": run.ref_model_name_or_path, "adapter": None}
+                start = of_the_reference(run) | {"adapter": None}
             others = {answered.group.origin: answered.texts[0] for answered in self._answers(start)[1]}
         figures: dict[str, float] = {}
         for prefix, chosen in self.model.parts_of(dataset).items():

@@ -92,8 +92,7 @@ def preference_metrics(model: Evaluated, sources: Sources) -> dict[str, float]:
     settings, trained = model.run.model_copy(update={"question_template": None}), model.folder
     blueprint, _ = draw_up(settings, replace(sources, settings=settings), device_of(join_ranks()), Asked())
     base, dataset = blueprint.base, blueprint.datasets[-1]
-    if trained and settings.lora_enable:
-        check_base(base, trained)
+    check_base(base, model.settings.adapter)
     accelerator, figures = build_accelerator(base.device, base.dtype, [], ""), dict[str, float]()
     with prefetching(base.encoder) as prefetcher:
         split = Split(settings.token_budget or TOKEN_BUDGET, padded=True)

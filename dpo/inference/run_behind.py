@@ -2,20 +2,17 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from data_utils.dataset import Dataset
-from data_utils.errors import UserError
-from data_utils.loading import Sources
+from data_utils.errors import UserError, first_line
 from data_utils.settings import DataSettings, SourceSettings
-from dpo.migration import SplitByPosition, first_fingerprint
 from dpo.preparing.as_trained import as_trained, at_step, provenance_of
-from dpo.preparing.backbone import load_encoder
-from dpo.preparing.composing import compose
+from dpo.preparing.finding_rows import with_rows
 from dpo.saving.provenance import WITHHELD, Provenance, read_provenance
 from dpo.settings.answering import EvalSettings
 from dpo.settings.flags import validated
@@ -57,8 +54,8 @@ class Evaluated:
         stored = own.settings_here() if own else {}
         is_repeat = bool(own) and given.data_path in ("", stored.get("eval_data_path"))
         run = _as_a_run(given if own else settings, own, stored, is_repeat)
-        if own and own.trained is None:
-            found = _with_rows_found_again(own, run, given)
+        if found and found.trained is None:
+            found = _with_rows(found, run, given)
         return cls(settings, run, folder if own else None, found, is_repeat)
 
     @property
@@ -138,36 +135,24 @@ def _as_a_run(
     return validated(TrainSettings, values | {"output_dir": "unused"})
 
 
-def _with_rows_found_again(own: Provenance, run: TrainSettings, given: EvalSettings) -> Provenance:
-    """Format 1 and the hub have no record of the rows, but the run's data may still be as it was."""
-    stored = own.settings_here()
+def _with_rows(found: Provenance, run: TrainSettings, given: EvalSettings) -> Provenance:
+    names = given.model_fields_set & {"image_folder", "video_folder", "path_map", "trust_remote_code"}
+    places = given.model_dump(include=names)
+    if not found.merged_as:
+        places |= {"model_name_or_path": run.model_name_or_path, "adapter": run.adapter}
+    if given.data_path and not os.path.exists(found.settings.get("data_path", "")):  # it may have moved there
+        places["data_path"] = given.data_path
+    code = {name: getattr(given, name) for name in ("loss_type", "reward")}
     try:
-        # Its losses and rewards decide what a row needs, but eval runs only files that its flags name.
-        values = {name: stored[name] for name in OF_ITS_EVALUATION}
-        for name in (name for name in ("loss_type", "reward") if ":" in str(stored[name])):
-            values |= {name: getattr(given, name), f"{name.removesuffix('_type')}_weights": None}
-        values |= {
-            "model_name_or_path": run.model_name_or_path,
-            "adapter": run.adapter,
-            "output_dir": "unused",
-        }
-        began = validated(TrainSettings, values | {"trust_remote_code": given.trust_remote_code})
-        sources = Sources.find(began, began)
-        if own.resolved.first_format == 1:
-            sources = replace(sources, split=SplitByPosition())
-        _, encoder = load_encoder(began.model_name_or_path, began, began.is_online)
-        datasets = sources.index(encoder, compose(began).needs)
-        now = first_fingerprint(datasets[0]) if own.resolved.first_format == 1 else datasets[0].fingerprint()
-        if now == own.resolved.data_fingerprint:
-            return replace(own, trained=datasets[0].link_keys(), held_out=datasets[-1].link_keys())
-        cause = f"{began.data_path} has changed"
+        return with_rows(found, places, code)
     except UserError as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-    unknown = f"This result does not record its rows, and they cannot be found again ({cause})."
+        unknown = (
+            f"This result does not record its rows, and they cannot be found again ({first_line(error)})."
+        )
     if run.eval_ratio:
         raise UserError(f"{unknown} Put the data back as it was, or give unseen rows as --data_path.")
     log.warning(f"{unknown} So any that it was trained on count as unseen.")
-    return own
+    return found
 
 
 def _without_its_code(values: dict[str, Any], settings: EvalSettings) -> dict[str, Any]:

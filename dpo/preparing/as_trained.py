@@ -10,11 +10,12 @@ from data_utils.settings import MediaSettings
 from dpo.launch import is_set
 from dpo.preparing.backbone import Backbone
 from dpo.preparing.identity import base_identity
-from dpo.saving.provenance import WITHHELD, Provenance, read_provenance
+from dpo.saving.provenance import SAVED_TEMPLATE, WITHHELD, Provenance, read_provenance
 from dpo.settings.answering import LoadingSettings, WritingSettings
 from dpo.settings.commands import CheckSettings, ScoreSettings
 from dpo.settings.export import ExportSettings, TrainedOnSettings
 from dpo.settings.flags import validated, with_values
+from dpo.settings.training import TrainSettings
 from lora_utils import ADAPTER_CONFIG, AdapterError, check_adapter
 from models.describing import stored_config
 from models.files import weight_files
@@ -56,7 +57,7 @@ def as_trained(settings: Settings, found: Provenance | None) -> Settings:
     if found.merged_as:  # its own files have these now
         baked_in = {*QUANTISATION, *ARCHITECTURE, *["template"] * (values.get("template") != "none")}
         values = {name: value for name, value in values.items() if name not in baked_in}
-        values |= _precision_that_keeps(found.merged_as, given)
+        values |= _precision_that_keeps(found.merged_as, settings)
     is_whole = bool(found.merged_as) or not stored["lora_enable"]
     if "bits" in given and getattr(settings, "bits", None) != values["bits"]:
         values = {name: value for name, value in values.items() if name not in (*QUANTISATION, "fp16")}
@@ -83,13 +84,28 @@ def settings_of(found: Provenance) -> dict[str, Any]:
     return stored | {"llava_config": {k: v for k, v in keys if k != left_out and v != WITHHELD}}
 
 
-def _precision_that_keeps(merged_as: str, given: set[str]) -> dict[str, Any]:
+def _precision_that_keeps(merged_as: str, settings: Any) -> dict[str, Any]:
     """An update is far smaller than a step between 4-bit values, and often than one between bf16's."""
-    if given & {"bf16", "fp16"}:
+    if getattr(settings, "bf16", None) or getattr(settings, "fp16", None):
         return {"bits": 16}
-    if merged_as == "fp32" or is_set("ACCELERATE_USE_CPU") or not cuda_is_usable():
+    on_cpu = is_set("ACCELERATE_USE_CPU") or not cuda_is_usable()
+    if on_cpu or merged_as == "fp32" or getattr(settings, merged_as, None) is False:
         return {"bits": 32}
     return {"bits": 16} | ({"fp16": True} if merged_as == "fp16" else {})
+
+
+def of_the_reference(settings: TrainSettings) -> dict[str, Any]:
+    """How the settings of a separate reference differ from the policy's."""
+    name = str(settings.ref_model_name_or_path)
+    own: dict[str, Any] = {"model_name_or_path": name, "bits": settings.ref_bits or settings.bits}
+    if not settings.ref_bits and name != settings.model_name_or_path and (found := read_provenance(name)):
+        own |= {"bf16": None, "fp16": None}
+        own |= (
+            _precision_that_keeps(found.merged_as, None)
+            if found.merged_as
+            else {"bits": found.settings["bits"]}
+        )
+    return own | ({"bf16": None, "fp16": None} if own["bits"] == 32 else {})
 
 
 def _tell_of_differences(settings: Any, trained: dict[str, Any], found: Provenance, is_whole: bool) -> None:
@@ -120,6 +136,8 @@ def settings_in_training(asked: ExportSettings, found: Provenance | None) -> Sco
     flags = asked.model_dump(include=names, exclude_defaults=True)
     values = {"model_name_or_path": config.get("base_model_name_or_path"), "data_path": NO_DATA}
     values |= {k: v for k, v in run.items() if k in ScoreSettings.model_fields and v != WITHHELD}
+    if not found and (asked.adapter / SAVED_TEMPLATE).is_file():  # as TRL leaves it
+        values["template"] = str(asked.adapter / SAVED_TEMPLATE)
     if asked.bits not in (None, 4):
         values |= {"quant_type": "nf4", "double_quant": True}
     if asked.bits == 32:

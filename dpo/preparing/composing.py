@@ -130,6 +130,8 @@ def _idle_options(
             "nothing is clipped at --num_iterations 1",
         ),
         (["judge_timeout", "judge_concurrency"], bool(settings.judge_url), "there is no judge"),
+        (["ref_bits"], bool(settings.ref_model_name_or_path), "it needs --ref_model_name_or_path"),
+        (["log_completions"], settings.is_online, "this run samples no answers"),
         (TR_DPO, settings.sync_ref_model, "it needs --sync_ref_model"),
     ]
     return {name: why for options, holds, why in conditions[::-1] if not holds for name in options} | idle

@@ -6,7 +6,6 @@ import torch
 
 from data_utils.loading import Sources
 from dpo.backends.asked import Asked
-from dpo.preparing.as_trained import check_base
 from dpo.preparing.backbone import inspect_model
 from dpo.preparing.blueprint import Blueprint, check_tuning, inspect_adapter
 from dpo.preparing.composing import check_best_metric, compose, fitted_to
@@ -26,7 +25,6 @@ def draw_up(
     backend.check(settings, base.dtype)
     with torch.device("meta"):
         skeleton = make_trainable(skeleton_of(base.config), settings)
-    check_base(base, settings.adapter)
     datasets = sources.index(base.encoder, objective.needs)
     bad_rows = sources.accept(datasets)
     objective = fitted_to(objective, settings, base.config, datasets[0])

@@ -10,6 +10,7 @@ from data_utils.dataset import Dataset
 from data_utils.errors import UserError
 from data_utils.steps import MicroBatch
 from dpo.caches import score_cache
+from dpo.preparing.as_trained import of_the_reference
 from dpo.preparing.backbone import Backbone
 from dpo.preparing.blueprint import Blueprint
 from dpo.preparing.identity import results_identity, weights_identity
@@ -44,12 +45,12 @@ def reference_from(policy: Scorer, blueprint: Blueprint) -> Reference:
 
 
 def inspect_separate(settings: TrainSettings, policy: Backbone, datasets: list[Dataset]) -> Backbone:
-    """It is quantised as the policy is, and reads the policy's tokens and pixels. Refuses one that cannot."""
+    """It reads the policy's tokens and pixels. Refuses one that cannot."""
     name = str(settings.ref_model_name_or_path)
     model = describe(name, settings, flag=FLAG)
     if difference := _difference_in_reading(model, policy, settings, datasets):
         raise UserError(f"{FLAG} {name} {difference}. Name a model of the policy's family.")
-    own = as_stored(settings.model_copy(update={"model_name_or_path": name}), model.config)
+    own = as_stored(settings.model_copy(update=of_the_reference(settings)), model.config)
     dtype = compute_dtype(card_of(policy.device), own, model.config.model_type)
     return replace(policy, settings=own, model=model, dtype=dtype)
 

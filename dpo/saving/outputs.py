@@ -13,7 +13,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from data_utils.errors import UserError, first_line
+from data_utils.errors import DISK_IS_FULL, UserError, first_line
 from data_utils.hashing import hash_of
 from data_utils.loading import Sources
 from data_utils.settings import DataSettings, SelectionSettings
@@ -98,7 +98,7 @@ class Output:
                 shutil.copymode(self.path, new)
             if self.path.is_dir():
                 self.path.rename(self.beside / OLD)
-            new.replace(self.path)
+            new.rename(self.path) if self.is_folder else new.replace(self.path)
             flush(self.path.parent)
             with suppress(OSError):
                 self._prove(hashes)
@@ -185,6 +185,8 @@ def _hashes(place: Path) -> list[list[str]]:
 
 
 def _is_about(error: Exception, folder: Path) -> bool:
-    """A failed write names no file."""
-    name = getattr(error, "filename", None)
-    return name is None or Path(os.fsdecode(name)).is_relative_to(folder.parent)
+    """A failed write names no file, and those of Rust libraries have no errno either."""
+    if name := getattr(error, "filename", None):
+        path = Path(os.fsdecode(name))
+        return path.is_relative_to(folder) or folder.is_relative_to(path)
+    return getattr(error, "errno", None) in DISK_IS_FULL or "os error" in str(error)

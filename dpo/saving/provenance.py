@@ -20,7 +20,7 @@ from data_utils.cache import temporary_folder
 from data_utils.dataset import Dataset
 from data_utils.errors import UserError
 from dpo.migration import migrated
-from dpo.saving.output_dir import Resolved, read_run_config
+from dpo.saving.output_dir import RUN_CONFIG, Resolved, read_run_config
 from dpo.saving.storage import FORMAT_VERSION, check_version
 from dpo.settings.flags import RECORD_KEYS
 from dpo.settings.training import TrainSettings
@@ -31,6 +31,7 @@ from models.tuning import PROVENANCE_FILE, PROVENANCE_KEY
 EXPORT_RECORD, SAVED_TEMPLATE = "export.json", "chat_template.jinja"
 WITHHELD = "(a local path)"
 TEXTS = ("system_prompt", "question_template", "chat_template_kwargs")  # which may start with a slash
+LOCAL = dict.fromkeys(("judge_url", "judge_model", "run_name"))  # which no later command takes
 MOST_KEYS = 8_000_000  # a safetensors header takes 100 MB
 
 
@@ -54,11 +55,11 @@ class Provenance:
         """`earlier` is that of the model or adapter that the run starts from, if it has one."""
         trained, held_out = datasets[0].link_keys(), datasets[1].link_keys() if datasets[1:] else None
         if earlier and earlier.trained is not None:
-            trained = np.union1d(trained, np.setdiff1d(earlier.trained, [] if held_out is None else held_out))
+            trained = np.union1d(trained, earlier.trained)
         file, has_video = settings.template_file, any(dataset.has_video for dataset in datasets)
         template = file.read_text(encoding="utf-8-sig") if file else None
         keys = (trained, held_out) if sum(map(len, datasets)) + len(trained) < MOST_KEYS else (None, None)
-        values = settings.model_dump(mode="json", exclude={"output_dir"})
+        values = settings.model_dump(mode="json", exclude={"output_dir"}) | LOCAL
         return cls(values, resolved, 0, start, template, has_video, *keys)
 
     def to_json(self) -> str:
@@ -107,14 +108,14 @@ def read_provenance(place: str | Path) -> Provenance | None:
     with suppress(OSError, SafetensorError), safe_open(path := Path(place, ADAPTER_WEIGHTS), "pt") as file:
         if text := (file.metadata() or {}).get(PROVENANCE_KEY):
             return Provenance.from_json(text, path)
-    if found := _file_of(place, PROVENANCE_FILE):
+    if (found := _file_of(place, PROVENANCE_FILE)) and _is_ours(found):
         return Provenance.from_json(found.read_bytes(), found)
     return _from_files_beside(place)
 
 
 def _from_files_beside(place: str | Path) -> Provenance | None:
     """Format 1 has nothing else, and another program may have saved the weights again."""
-    if run := read_run_config(folder := Path(place)):
+    if _is_ours((folder := Path(place)) / RUN_CONFIG) and (run := read_run_config(folder)):
         settings = {name: value for name, value in run.items() if name not in RECORD_KEYS}
         # A finished run has kept a copy of the user's template.
         folders = [folder, folder.parent] if "step" in run else [folder]
@@ -137,6 +138,11 @@ def of_another_trainer(merged_as: str) -> Provenance:
     return Provenance({}, Resolved("", 0, 0), 0, merged_as=merged_as)
 
 
+def _is_ours(path: Path) -> bool:
+    """Other programs use these names too."""
+    return path.is_file() and b"data_fingerprint" in path.read_bytes()
+
+
 def _file_of(place: str | Path, name: str) -> Path | None:
     lenient = {
         "_raise_exceptions_for_missing_entries": False,
@@ -156,5 +162,5 @@ def without_paths(settings: dict[str, Any]) -> dict[str, Any]:
             return list(map(public, value))
         return WITHHELD if isinstance(value, str) and os.path.isabs(value) else value
 
-    local: dict[str, Any] = {"path_map": {}, "judge_url": None, "judge_model": None, "run_name": None}
+    local: dict[str, Any] = LOCAL | {"path_map": {}}
     return {name: local.get(name, v if name in TEXTS else public(v)) for name, v in settings.items()}

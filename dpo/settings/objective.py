@@ -18,6 +18,10 @@ DEFAULTS_BY_LOSS: dict[str, dict[str, Any]] = {
 
 
 class ReferenceSettings(BaseModel, title="reference"):
+    ref_bits: Literal[4, 8, 16, 32] | None = Field(
+        None,
+        description="Of a separate reference. By default the policy's, but a result of ours is not rounded.",
+    )
     ref_model_name_or_path: ModelName | None = Field(
         None, description="A separate reference model. By default, the policy as it was before training."
     )

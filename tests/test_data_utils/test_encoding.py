@@ -67,7 +67,9 @@ def test_an_answer_that_fuses_with_the_prompt_is_scored_whole(encode):
 @pytest.mark.parametrize("partner", ["red", "8", "77", " blue", ""])
 def test_an_answer_is_scored_the_same_beside_any_partner(encode, partner):
     words = tiny.tokenizer()
-    (group,) = encode(words, {"prompt": "Colour: ", "chosen": partner, "rejected": "7"})
+    (group,) = encode(
+        words, {"prompt": "Colour: ", "chosen": partner, "rejected": "7"}, allow_empty_answers=True
+    )
     assert row_text(words, group, 1) == "<s>Colour: 7</s>"
     assert scored_turns(words, group.answers[1]) == ["7</s>"]
 
@@ -190,7 +192,7 @@ def test_a_picture_goes_to_its_placeholder_or_first(encode, tmp_path, prompt, ex
     ("changes", "cause"),
     [
         ({"prompt": "<image> or <image>?"}, "2 place.s. for images"),
-        ({"image": None, "prompt": "<image>\nColour?"}, "<image>, but the row gives 0"),
+        ({"image": None, "prompt": "<image>\nColour?"}, "<image>, but the row gives no image"),
         ({"chosen": "like <image>"}, "after the prompt"),
         ({"chosen": [{"role": "assistant", "content": [{"type": "image"}]}]}, "after the prompt"),
         ({"image": "nowhere.png"}, "no image file at .*nowhere.png"),
@@ -364,10 +366,10 @@ def test_the_shortcuts_in_rendering_and_tokenising_change_nothing(encode, monkey
         PAIR | {"prompt": " Colour: ", "chosen": " red\n"},
         PAIR | {"chosen": "", "system": "Be brief."},
     ]
-    quick = encode(tiny.tokenizer(template), *rows)
+    quick = encode(tiny.tokenizer(template), *rows, allow_empty_answers=True)
     monkeypatch.setattr(Chat, "framed", lambda *_: None)
     monkeypatch.setattr(Encoder, "_ids_of_alike", Encoder._ids)
-    assert encode(tiny.tokenizer(template), *rows) == quick
+    assert encode(tiny.tokenizer(template), *rows, allow_empty_answers=True) == quick
 
 
 def test_a_transcript_is_its_own_template_for_a_model_without_one(encode):
@@ -380,7 +382,7 @@ def test_a_transcript_is_its_own_template_for_a_model_without_one(encode):
 
 
 def test_a_placeholder_without_its_picture_is_refused_whatever_the_models_own_token(encode):
-    with pytest.raises(UserError, match="the row gives 0 images"):
+    with pytest.raises(UserError, match="the row gives no image"):
         encode(tiny.qwen3_vl()[1], PAIR | {"prompt": "<image>\nColour?", "img": "a.png"})
 
 

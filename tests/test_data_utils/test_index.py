@@ -183,7 +183,9 @@ def test_held_out_rows_share_no_media_and_no_text_prompt_with_training(tmp_path,
 
     assert not keys(training) & keys(held_out)
     assert sorted(group.origin.row for group in training + held_out) == list(range(50))
-    assert 14 <= len(held_out) <= 16
+    # The share is right on average, and each split is a draw.
+    counts = [len(load_data(path, eval_ratio=0.3, seed=10 * n + seed)[1]) for n in range(16)]
+    assert 12 <= sum(counts) / 16 <= 18
     fewer = load_data(path, eval_ratio=0.3, seed=seed, max_train_samples=7, max_eval_samples=2)
     assert [len(dataset) for dataset in fewer] == [7, 2]
     assert keys(groups_of(fewer[1])) <= keys(held_out)

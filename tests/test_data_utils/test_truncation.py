@@ -90,13 +90,13 @@ def test_rows_that_a_limit_leaves_without_signal_are_named(load, tmp_path):
         pair | {"images": [draw(tmp_path / "a.png")] * 2},
         pair | {"rejected": "Yes"},
     ]
-    assert load(tiny.llava()[1], *rows, model_max_length=30).account()[3:] == [
+    assert load(tiny.llava()[1], *rows, model_max_length=30, allow_dropped_rows=True).account()[3:] == [
         "  1 dropped because the answers are equal after truncation: row 1",
         "  1 dropped because media and template alone fill the prompt's limit of 29 tokens: row 2",
         "  1 dropped because the answers are equal: row 3",
     ]
     with pytest.raises(UserError, match="No usable rows"):
-        load(tiny.llava()[1], *rows[1:], model_max_length=30)
+        load(tiny.llava()[1], *rows[1:], model_max_length=30, allow_dropped_rows=True)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_media_counts_towards_the_limit_and_stays_whole(load, tmp_path, family, 
     }
     whole = load(processor, row).encode(0)
     limit = len(whole.prefix) - 40
-    cut = load(processor, row, model_max_length=limit).encode(0)
+    cut = load(processor, row, model_max_length=limit, truncation_mode="keep_end").encode(0)
     assert limit - 3 <= len(cut.prefix + cut.answers[0].ids) <= limit
     assert cut.answers[0].ids == whole.answers[0].ids[: len(cut.answers[0].ids)]
     for token in (config.image_token_id, getattr(config, "video_token_id", None)):

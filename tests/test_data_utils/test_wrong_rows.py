@@ -45,12 +45,12 @@ def test_past_a_tenth_it_stops_and_each_flag_that_it_names_works(words, tmp_path
     data = write_rows(
         tmp_path / "rows.jsonl", pairs(8) + [{"prompt": CONTRACT + end} | SIDES for end in "ab"]
     )
-    with pytest.raises(UserError, match=r"2 of 10 rows are too long.*--skip_long_rows") as refusal:
+    with pytest.raises(UserError, match=r"2 of 10 rows are too long.*--allow_dropped_rows") as refusal:
         load_data(data, words, **{limit: 100})
     length = int(re.search(rf"--{limit} (\d+) keeps them", str(refusal.value))[1])
     (whole,) = load_data(data, words, **{limit: length})
     assert (len(whole), "cut" in "".join(whole.account()[1:])) == (10, False)
-    assert len(load_data(data, words, skip_long_rows=True, **{limit: 100})[0]) == 8
+    assert len(load_data(data, words, allow_dropped_rows=True, **{limit: 100})[0]) == 8
 
 
 @pytest.mark.parametrize("template", ["auto", "none"])

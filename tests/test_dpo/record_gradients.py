@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from dpo.learner import Learner
+from tests.sharing import share_passed_checks
 
 update, steps_of = Learner.update, defaultdict(list)
 
@@ -25,6 +26,7 @@ def recording_update(learner, learning_rate):
 
 
 if __name__ == "__main__":
+    share_passed_checks(setattr)
     from run_jobs import run_jobs  # beside this script
 
     Learner.update = recording_update

@@ -10,6 +10,7 @@ from accelerate import PartialState
 
 from dpo.cli import main
 from dpo.learner import Learner
+from tests.sharing import share_passed_checks
 
 update, seen = Learner.update, {}
 
@@ -38,5 +39,6 @@ def run_jobs(jobs):
 
 
 if __name__ == "__main__":
+    share_passed_checks(setattr)
     Learner.update = recording_update
     run_jobs(Path(sys.argv[1]))

@@ -59,7 +59,6 @@ def inputs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("config", WRAPPERS)
-@pytest.mark.usefixtures("no_workers")
 def test_two_ranks_train_save_resume_and_reload_as_one_does(tiny_model, inputs, tmp_path, config):
     """Nine rows make a step of eight, and one in which the second rank has only filler."""
     text = write_rows(inputs / "text.jsonl", pairs(9))

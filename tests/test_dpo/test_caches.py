@@ -229,10 +229,13 @@ def test_an_overflow_is_not_stored():
     assert cache.get("key", torch.device("cpu")) is None
 
 
-def test_damaged_swapped_and_half_written_entries_change_nothing(tiny_model, pictures, tmp_path, work):
+def test_damaged_swapped_and_half_written_entries_change_nothing(
+    tiny_model, pictures, tmp_path, work, monkeypatch
+):
+    monkeypatch.setattr("data_utils.hashing.WORTH_REMEMBERING", 0)
     model, job = tiny_model("llava"), JOB | {"max_steps": 2}
     assert train(model, pictures, output_dir=tmp_path / "first", **job) == 0
-    for name in ("reference-scores", "vision-features", "weight-hashes"):
+    for name in ("reference-scores", "vision-features", "file-hashes"):
         *others, last = paths = entries(name)
         contents = [path.read_bytes() for path in paths]
         for path, content in zip(others, contents[1:], strict=True):

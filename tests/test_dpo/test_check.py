@@ -42,7 +42,8 @@ def test_the_report(llama, tmp_path, monkeypatch, capsys):
     ]
     held_out = write_rows(tmp_path / "held_out.jsonl", [*pairs(2), PAIR | {"chosen": "Yes.", "system": "S"}])
     data = write_rows(tmp_path / "rows.jsonl", rows)
-    assert check(data, model_name_or_path=llama, eval_data_path=held_out, max_completion_length=20) == 0
+    flags = {"eval_data_path": held_out, "max_completion_length": 20, "allow_overlap": True}
+    assert check(data, model_name_or_path=llama, **flags) == 0
     report = capsys.readouterr().out
     for line in [
         "rows.jsonl: 4 of 6 rows are usable",

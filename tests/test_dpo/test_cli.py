@@ -129,7 +129,7 @@ def test_version_works_before_a_command_only(capsys):
         ("--num_levels 3", "fewer than --num_levels 3"),
         ("--output_dir runs/{betta}", "'betta'"),
         ("--output_dir one.jsonl/run", "not a folder that can be written"),
-        ("--output_dir foreign", "holds another run or a model (checkpoint-500)"),
+        ("--output_dir foreign", "that a run would replace (checkpoint-500)"),
         ("--config missing.yaml", "Cannot read --config missing.yaml"),
         ("--config typo.yaml", "Unknown key 'betta' in typo.yaml. Did you mean beta?"),
         ("--data_path missing.jsonl", "missing.jsonl: No such file"),
@@ -191,7 +191,7 @@ def test_the_launchers_precision_counts_where_flags_are_silent(llama, data, monk
     ("words", "message"),
     [
         ("--adapter .", "has no adapter_config.json"),
-        ("--output pairs.jsonl", "not an earlier output"),
+        ("--output pairs.jsonl", "an input of this command"),
         ("--output tuned/adapter_model.safetensors", "not an earlier output"),
         ("--adapter tuned", "is a PROMPT_TUNING adapter"),
         ("--beta 1", "Unknown flag"),
@@ -217,7 +217,7 @@ def test_score_keeps_row_numbers_and_checks_the_adapter(llama, tiny_model, data,
 
     flags = as_flags(data_path=data, output=tmp_path / "other.jsonl", adapter=tmp_path / "run")
     assert main(["score", "--model_name_or_path", str(tiny_model("qwen3_vl")), *flags]) == 2
-    assert "does not fit" in capsys.readouterr().err
+    assert "trained on other weights" in capsys.readouterr().err
     assert not (tmp_path / "other.jsonl").exists()
 
 

@@ -365,7 +365,7 @@ def test_one_ranks_failure_ends_all_with_its_message(llama, data, tmp_path):
 
 
 def test_a_live_run_keeps_its_folder(llama, data, tmp_path, capsys):
-    with locked(tmp_path / "run"):
+    with locked(tmp_path / "run", "Taken."):
         assert train(llama, data) == 2
     assert "still going" in capsys.readouterr().err
     assert train(llama, data) == 0
@@ -391,7 +391,7 @@ def test_between_hosts_the_heartbeat_decides(llama, data, tmp_path, monkeypatch,
 
 def test_a_live_run_has_a_heartbeat(tmp_path, monkeypatch):
     monkeypatch.setattr(dpo.saving.locking, "BEAT_SECONDS", 0.01)
-    with locked(tmp_path):
+    with locked(tmp_path, "Taken."):
         monkeypatch.setattr(dpo.saving.locking, "SILENT_BEATS", 3000)
         with pytest.raises(UserError, match="still going"):
             dpo.saving.locking._wait_for_silence(tmp_path / ".heartbeat", "elsewhere")
@@ -401,7 +401,7 @@ def test_a_live_run_has_a_heartbeat(tmp_path, monkeypatch):
 def test_a_run_that_wakes_to_find_its_folder_taken_stops(tmp_path):
     code = (
         "import pathlib, sys, time, dpo.saving.locking as locking\nlocking.BEAT_SECONDS = 0.05\n"
-        "with locking.locked(folder := pathlib.Path(sys.argv[1])):\n    for _ in range(100):\n"
+        "with locking.locked(folder := pathlib.Path(sys.argv[1]), ''):\n    for _ in range(100):\n"
         "        (folder / '.heartbeat').write_text('{\"host\": \"elsewhere 1\"}'), time.sleep(0.1)"
     )
     assert "elsewhere has taken over" in run_process(sys.executable, "-c", code, tmp_path, status=1).stderr

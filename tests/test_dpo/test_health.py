@@ -13,8 +13,6 @@ from dpo.reporting.record import read_record
 from tests.helpers import interrupt_at, launch, pairs, read_lines, start_run, train, train_flags, write_rows
 from tests.test_online.common import JOB, questions, rewards
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 IN_TWOS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1}
 
 

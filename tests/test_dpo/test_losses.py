@@ -95,7 +95,9 @@ def test_the_values_of_trl_0_15(name):
     """Its BCO has this very batch in the running mean."""
     scores, mean = scores_of(POLICY, REFERENCE), MeanReward()
     mean.add(means(scores, loss_type="bco_pair")["rewards/mean"])
-    found = means(scores, {"mean_reward": mean.value}, loss_type=name, label_smoothing=0.1)["loss"]
+    found = means(
+        scores, {"mean_reward": mean.value}, loss_type=name, label_smoothing=0.1, discopop_tau=0.05
+    )["loss"]
     assert found == pytest.approx(CHECK_VALUES[name], abs=5e-6)
 
 

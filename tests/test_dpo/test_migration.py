@@ -84,6 +84,8 @@ def test_it_is_evaluated_on_its_own_split_and_exported(stored):
     assert (both["eval_rows"], both["trained_rows"]) == (4, 12)
     for name in COMMANDS:
         assert dpo.export(stored / name / "checkpoint-2", stored / f"{name}-merged")["drift"] < 0.05
+    lenient = {"allow_empty_answers": True, "allow_literal_placeholders": True}
+    assert dpo.evaluate(stored / "dpo-merged", rows, **lenient)["trained_rows"] == 12
     write_rows(stored / "pairs.jsonl", rows[1:])
     with pytest.raises(dpo.UserError, match=r"pairs\.jsonl has changed"):
         dpo.evaluate(adapter=adapter)

@@ -38,8 +38,6 @@ from tests.helpers import (
 )
 from tests.test_dpo.test_losses import FOUR, scores_of
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 WHOLE_SET = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
 RAISES_THE_BEST = ("sft", "raft", "cross_entropy")
 

@@ -21,8 +21,6 @@ from models.scorer import Scorer
 from tests.helpers import as_flags, draw, finished_run, pairs, read_lines, snapshot, train, write_rows
 from tests.test_online.common import rewards
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 FILE_COMMANDS = ["check", "score", "generate", "sample", "eval"]
 # What users have, and what our own files look like.
 CONTENTS = ['{"prompt": [', '{"responses": ', '{"row": 0}\n', '{"generated": ', '{\n  "eval_', "\n", "mine"]

@@ -20,8 +20,6 @@ from dpo.settings.commands import ScoreSettings
 from tests.helpers import adapter_weights, as_flags, learning_metrics, noise_clip, pairs, train, write_rows
 from tests.test_export.exporting import export_flags, exported
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 
 def two_files(run, folder):
     folder.mkdir()
@@ -228,3 +226,37 @@ def test_eval_saves_every_answer_with_its_grade(llama, tmp_path):
     ]
     unparsed = [line["extracted"] is None for line in lines]
     assert figures["eval_completions/unparsed_ratio"] == pytest.approx(np.mean(unparsed))
+
+
+def test_rows_that_the_starting_adapter_has_seen_are_not_called_held_out(llama, data, tmp_path):
+    assert train(llama, data, loss_type="sft", output_dir=tmp_path / "sft") == 0
+    assert train(llama, data, adapter=tmp_path / "sft", eval_ratio=0.3) == 0
+    figures = dpo.evaluate(adapter=tmp_path / "run")
+    assert learning_metrics(tmp_path / "run")[-1]["eval_trained_rows"] == figures["trained_rows"]
+    assert "eval_rows" not in figures
+
+
+def test_an_export_is_not_rounded_as_a_reference_either(llama, data, tmp_path):
+    sft = tmp_path / "sft"
+    assert train(llama, data, bits=4, learning_rate=1e-4, output_dir=sft) == 0
+    job = {"adapter": sft, "ref_model_name_or_path": exported(sft), "report_to": "none", "max_steps": 1}
+    kept, rounded = (
+        dpo.train(None, data, tmp_path / str(bits), ref_bits=bits, **job)[0]["rewards/margins"]
+        for bits in (None, 4)
+    )
+    assert abs(kept) < 0.05 * abs(rounded)
+
+
+def test_another_programs_files_of_the_same_names_are_passed_over(llama, data, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    for name in ("provenance.json", "run_config.yaml", "export.json"):
+        (model / name).write_text('{"source": "theirs"}')
+    assert (logps(model, data) == logps(llama, data)).all()
+
+
+def test_a_run_on_a_remnant_of_its_data_is_refused(llama, tmp_path, capsys):
+    rows = [row | {"rejected": row["chosen"]} for row in pairs(5)] + pairs(7)[5:]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    assert train(llama, data) == 2
+    assert "Most rows are left out" in capsys.readouterr().err
+    assert train(llama, data, allow_dropped_rows=True) == 0

@@ -27,8 +27,6 @@ from tests.helpers import (
     write_rows,
 )
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 ALL_PARTS = "mm_vision_tower,mm_mlp_adapter,mm_language_model"
 FULL = {"lora_enable": False, "bits": 16}
 MODES = {

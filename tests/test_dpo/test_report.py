@@ -32,8 +32,6 @@ from tests.helpers import (
 )
 from tests.test_online.common import JOB, questions, rewards
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 HOSTILE = "</p><script>console.error(document.title = 'ran')</script><img src=x onerror=alert(1)>{{ 7*7 }}"
 
 
@@ -138,7 +136,7 @@ def test_an_online_run_has_its_rewards_its_samples_and_no_warning(llama, tmp_pat
     assert "Warning" not in capsys.readouterr().err
     assert list(read_record(tmp_path / "run").samples[0].policy) == [0, 2]
     page = report(tmp_path / "run")
-    for part in ("<h3>Reward</h3>", "Held-out accuracy", "7 of 7 rows are usable"):
+    for part in ("<h3>Reward</h3>", "On training rows: accuracy", "7 of 7 rows are usable"):
         assert part in page
     assert re.findall("Worst-ranked|Prompts, in|Answers, in", page) == ["Prompts, in"] * 2
 
@@ -148,8 +146,10 @@ def test_only_a_bounded_sample_is_scored(llama, tmp_path, monkeypatch):
     data = write_rows(tmp_path / "rows.jsonl", pairs(50))
     assert train(llama, data, max_steps=5) == 0
     assert "32 of the 50 training rows" in report(tmp_path / "run")
-    assert train(llama, data, max_steps=6, eval_data_path=data) == 0
-    assert "5 of the 50 held-out rows, at step 6" in report(tmp_path / "run")
+    assert (
+        train(llama, data, max_steps=6, eval_data_path=write_rows(tmp_path / "b.jsonl", pairs(60)[50:])) == 0
+    )
+    assert "5 of the 10 held-out rows, at step 6" in report(tmp_path / "run")
 
 
 def test_pictures_become_thumbnails_and_a_video_its_middle_frame(tiny_model, tmp_path):
@@ -198,14 +198,16 @@ def test_the_command_works_on_an_unfinished_run(llama, data, tmp_path, monkeypat
         assert part in page
 
 
-def test_a_run_of_an_earlier_release_is_not_called_free_of_warnings(tmp_path):
-    page = report(shutil.copytree(ROOT / "tests" / "format_1" / "dpo", tmp_path / "run"))
+def test_a_run_without_its_record_is_not_called_free_of_warnings(tmp_path):
+    assert "12 of 12 rows" in report(shutil.copytree(ROOT / "tests" / "format_1" / "dpo", tmp_path / "run"))
+    (tmp_path / "run" / "report.json").unlink()
+    page = report(tmp_path / "run")
     assert "no record of its warnings" in page
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "holds no run"), ("{", "is damaged"), ('{"format_version": 2}', "from a newer lora-dpo")],
+    [(None, "holds no run"), ("{", "is damaged"), ('{"format_version": 99}', "from a newer lora-dpo")],
 )
 def test_a_folder_that_cannot_be_reported_on_is_refused(tmp_path, refusal, content, message):
     if content:
@@ -240,5 +242,5 @@ def test_control_characters_are_shown_and_not_obeyed(llama, tmp_path):
     rows = [row | {"prompt": f"\x1b[2J\x00\u202e{row['prompt']}"} for row in pairs(2)]
     assert train(llama, write_rows(tmp_path / "a\x07.jsonl", rows)) == 0
     page = report(tmp_path / "run")
-    assert (r"\x1b[2J\x00\u202eName" in page, r"a\x07.jsonl, row" in page) == (True, True)
+    assert (r"\u001b[2J\u0000\u202eName" in page, r"a\u0007.jsonl, row" in page) == (True, True)
     assert not set(page) & set("\x1b\x00\u202e\x07")

@@ -61,7 +61,7 @@ JOB = {
 def test_a_run_stopped_mid_epoch_resumes_to_the_unbroken_runs_weights(
     llama, data, tmp_path, monkeypatch, capsys, flags
 ):
-    job = JOB | flags | {"eval_data_path": data, "eval_steps": 5}
+    job = JOB | flags | {"eval_data_path": data, "eval_steps": 4}
     assert train(llama, data, **job, output_dir=tmp_path / "unbroken") == 0
     interrupt_at(monkeypatch, 6)
     assert train(llama, data, **job) == 130
@@ -96,7 +96,7 @@ def test_a_finished_run_holds_what_the_manual_says(llama, data, tmp_path):
         ),
     }
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run").chat_template
-    assert yaml.safe_load((tmp_path / "run" / "run_config.yaml").read_text())["format_version"] == 1
+    assert yaml.safe_load((tmp_path / "run" / "run_config.yaml").read_text())["format_version"] == 2
     assert (
         main(
             [
@@ -263,7 +263,7 @@ def rewrite(checkpoint, name, write):
 
 def test_a_checkpoint_from_a_newer_release_is_refused(llama, data, stopped, capsys):
     rewrite(
-        stopped / "checkpoint-4", "training_state.pt", lambda path: torch.save({"format_version": 2}, path)
+        stopped / "checkpoint-4", "training_state.pt", lambda path: torch.save({"format_version": 99}, path)
     )
     assert train(llama, data, **JOB) == 2
     assert "newer lora-dpo" in capsys.readouterr().err

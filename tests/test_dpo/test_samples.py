@@ -93,12 +93,13 @@ def test_samples_survive_a_resume_which_may_change_their_number(llama, data, tmp
         interrupt_at(patch, 4)
         assert train(llama, data, **job, generate_during_eval=1) == 130
     assert train(llama, data, **job, generate_during_eval=2) == 0
-    assert [list(s.policy) for s in read_record(tmp_path / "run").samples.values()] == [[1, 2, 3, 4], [3, 4]]
+    assert [list(s.policy) for s in read_record(tmp_path / "run").samples.values()] == [[1, 2, 3, 4], [4]]
 
 
 def test_a_prompt_that_leaves_no_room_is_passed_over(llama, data, tmp_path):
     held_out = write_rows(tmp_path / "held.jsonl", [pairs(1)[0] | {"prompt": "Why? " * 99}, *pairs(2)])
-    assert train(llama, data, eval_data_path=held_out, generate_during_eval=1, model_max_length=64) == 0
+    job = {"generate_during_eval": 1, "model_max_length": 64, "truncation_mode": "keep_end"}
+    assert train(llama, data, eval_data_path=held_out, **job) == 0
     assert list(read_record(tmp_path / "run").samples) == [1]
 
 

@@ -20,8 +20,6 @@ from tests.helpers import (
 )
 from tests.test_dpo import record_gradients
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 JOBS = {
     "text": ("llama", {}),
     "pictures": ("llava", {"loss_type": "multilevel", "bits": 4, "reference_cache": True}),
@@ -44,6 +42,7 @@ def job_in(folder, name, tiny_model):
         "model": tiny_model(family),
         "data": write_rows(folder / "rows.jsonl", rows),
         "eval_data_path": write_rows(folder / "held_out.jsonl", rows[-5:]),
+        "allow_overlap": True,
         "rpo_alpha": 0.5,
         "reference_cache": False,
         "num_train_epochs": 2,

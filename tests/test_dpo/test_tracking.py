@@ -160,7 +160,7 @@ def test_grpo_logs_a_table_of_its_samples_if_asked(llama, tmp_path):
     (path,) = (tmp_path / "run" / "wandb").glob("offline-run-*/files/media/table/rollouts*.json")
     table = json.loads(path.read_text())
     assert (table["columns"], len(table["data"])) == (["prompt", "completion", "reward", "rewards/vowels"], 4)
-    assert table["data"][0][0].startswith("<b>\\x1b[2J")
+    assert table["data"][0][0].startswith("<b>\\u001b[2J")
 
 
 @pytest.mark.parametrize("method", ["dpo", "grpo"])

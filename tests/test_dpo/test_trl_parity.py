@@ -17,8 +17,6 @@ from data_utils.mismatching import partners
 from tests.helpers import gradients, labelled, pairs, randomise_adapter, start_run, write_rows
 from tests.test_online.common import JOB, questions, rewards
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 ROWS = [row | {"prompt": row["prompt"] + "\n"} for row in pairs(5)]  # so that no token spans the join
 TRL_LOSSES = """sigmoid hinge ipo exo_pair nca_pair robust bco_pair sppo_hard aot aot_unpaired apo_zero
 apo_down discopop sft sigmoid_norm udpo"""
@@ -107,6 +105,9 @@ def test_the_list_of_trls_losses_is_whole():
     ids=str,
 )
 def test_dpo(both, settings):
+    settings = (
+        {"discopop_tau": 0.05} | settings if settings.get("loss_type") == ["discopop"] else settings
+    )  # TRL's
     ours, theirs = both(trl.DPOTrainer, trl.DPOConfig, settings)
     assert_same_metrics(ours, theirs, "mean_token_accuracy")
     if settings.get("loss_type") != ["sft"]:

@@ -29,8 +29,6 @@ from tests.helpers import (
 from tests.test_dpo.test_references import ALL_PARTS, logged, mean_logps
 from tests.test_models.test_forwards import scores_and_gradients
 
-pytestmark = pytest.mark.usefixtures("no_workers")
-
 FAMILIES = list(tiny.VISION_FAMILIES | tiny.VIDEO_FAMILIES)
 NAMES = {
     TOWER: ("vision_tower", "vision_model", "visual"),
@@ -245,7 +243,7 @@ def test_a_stock_adapters_exclusions_do_not_shut_out_a_new_part(tiny_model, rows
     assert train(tiny_model("llava"), rows_for("llava"), **flags) == 0
     assert {part_named(name) for name in adapter_weights(tmp_path / "run")} == {LANGUAGE, TOWER}
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
-    assert "trained with --model_name_or_path another/base" in warning
+    assert "names another/base as its base" in warning
 
 
 @pytest.mark.parametrize(

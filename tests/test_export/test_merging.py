@@ -92,11 +92,10 @@ def test_an_original_llava_becomes_its_twin(tmp_path):
         ("qwen2", {"target_modules": ["q_proj"], "lora_bias": True, "trainable_token_indices": [*range(99)]}),
     ],
 )
-def test_so_does_an_adapter_of_pefts_own(tiny_model, tmp_path, capsys, family, options):
+def test_so_does_an_adapter_of_pefts_own(tiny_model, tmp_path, family, options):
     adapter, model = tmp_path / "peft", tiny_model(family)
     get_peft_model(stock(model), LoraConfig(init_lora_weights=False, **options)).save_pretrained(adapter)
-    folder = exported(adapter, dtype="fp32")
-    assert "If it was trained by QLoRA, set --bits 4" in capsys.readouterr().err
+    folder = exported(adapter, dtype="fp32", bits=32)
     assert record_of(folder)["measured_on"] == "4 built-in prompts"
     assert drift_meter(model, adapter, write_rows(tmp_path / "a.jsonl", pairs(3)))(stock(folder)) < EXACT
 
@@ -106,8 +105,7 @@ def test_bf16_is_taken_only_where_it_keeps_the_update(llama, tmp_path, monkeypat
     assert record_of(exported(large))["dtype"] == "bf16"
 
     small = large / "checkpoint-1"
-    assert record_of(exported(small, tmp_path / "forced", dtype="bf16"))["drift"] > 0.05
-    assert "has lost part of the update" in capsys.readouterr().err
+    assert record_of(exported(small, tmp_path / "forced", dtype="bf16", max_drift=1))["drift"] > 0.05
     # Even if the weights had promised well, the measured drift decides.
     monkeypatch.setattr(Merge, "rounding_error", lambda *_: 0.0)
     assert record_of(exported(small, tmp_path / "second try"))["dtype"] == "fp16"

@@ -6,7 +6,7 @@ import shutil
 import threading
 
 import pytest
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, constants, hf_hub_url
 from safetensors.torch import load
 from torch.testing import assert_close
 
@@ -32,9 +32,12 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         # huggingface_hub has read these from the environment on import.
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        downloads = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
         assert HfApi().endpoint == server.url
+        assert hf_hub_url("a/b", "c", endpoint=server.url).startswith(server.url)
         yield server
         server.shutdown()
 

@@ -199,7 +199,7 @@ def test_it_trains_in_4_bits_and_stock_peft_gives_the_live_scores(tiny_model, ro
 @pytest.mark.parametrize("family", ["phi3", "dynamic_rope"])
 def test_rows_on_both_sides_of_ropes_threshold_score_as_they_do_alone(load, family):
     """Dynamic scaling starts at max_position_embeddings, where rows are cut."""
-    scorer, (group, *_) = load(family)
+    scorer, (group, *_) = load(family, truncation_mode="keep_end")
 
     def of_lengths(*lengths):
         ids = [list(range(9, 9 + length - len(group.prefix))) for length in lengths]

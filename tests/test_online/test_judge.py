@@ -34,7 +34,7 @@ from tests.helpers import (
     user,
     write_rows,
 )
-from tests.test_online.common import JOB, questions
+from tests.test_online.common import JOB, questions, rewards
 from tests.test_online.stand_in_judge import serving, text_of
 
 KEY = "made-up-key-123"
@@ -154,7 +154,11 @@ def test_a_judge_is_sent_only_what_it_needs(tiny_model, tmp_path, openai_account
     (folder := tmp_path / "MARKER-path").mkdir()
     row = {"question": "Why?", "answer": "7", "hint": "Count.", "note": "MARKER-column"}
     data = write_rows(folder / "rows.jsonl", [row | {"image": draw(folder / "MARKER.png")}])
-    job = {"reward": ["judge", "checker"], "system_prompt": "MARKER-system", "max_steps": 1}
+    job = {
+        "reward": ["judge", "checker", *rewards(tmp_path, "place")],
+        "system_prompt": "MARKER-system",
+        "max_steps": 1,
+    }
     with serving(lambda request: "5" if "10 (best)" in text_of(request) else "low") as server:
         assert train(tiny_model("llava"), data, **JOB | server.flags | job) == 0
     # A rating is of an answer to the whole conversation. The checker needs only the question.

@@ -151,7 +151,7 @@ def test_columns_templates_and_machine_written_questions(tmp_path):
 
 
 def test_a_long_prompt_leaves_room_for_the_answer(llama, tmp_path):
-    limits = {"model_max_length": 60, "max_completion_length": 20}
+    limits = {"model_max_length": 60, "max_completion_length": 20, "truncation_mode": "keep_end"}
     _, encoder = load_encoder(
         str(llama), CheckSettings(data_path="d", model_name_or_path="m", **limits), True
     )
