@@ -135,6 +135,7 @@ def test_smollm2_learns_politeness_in_4_bits(tmp_path, trained, evaluated, steps
     assert evaluation["eval_loss"] < 0.62
 
 
+@pytest.mark.slow
 def test_sft_then_dpo_on_smollm2_in_two_commands(tmp_path):
     rows = [
         {"prompt": f"What is {a} plus {b}?", "chosen": f"Gladly: {a + b}!", "rejected": f"Whatever: {a + b}!"}
@@ -218,6 +219,7 @@ def colour_clips(folder, name, count, draws):
     return write_rows(folder / f"{name}.jsonl", rows)
 
 
+@pytest.mark.slow
 def test_both_forwards_equal_stock_transformers_on_smolvlm2_video(tmp_path):
     data = colour_clips(tmp_path, "clips", 1, np.random.default_rng(0))
     (row,) = read_lines(data)

@@ -1,6 +1,6 @@
 """Runs `lora-dpo train FLAGS` again and again, kills it KILLS times, and prints where the kills fell.
 
-Each attempt is a fork of this process, which has the imports behind it.
+Each attempt is a fork of this process, which has the imports and the probe behind it.
 """
 
 import gc
@@ -9,14 +9,13 @@ import os
 import random
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
-import bitsandbytes  # noqa: F401
-import peft  # noqa: F401
-
-import dpo.commands.train  # noqa: F401
 from dpo.cli import main
+from tests.sharing import share_passed_checks
 
 KILLS = 20
 
@@ -57,8 +56,11 @@ def kill_once(number, flags, folder, draws):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # or each attempt's collector would copy all that it inherited
     flags, draws = sys.argv[1:], random.Random()
+    share_passed_checks(setattr)
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, LORA_DPO_CACHE=scratch):
+        assert main(["train", *flags, "--max_steps", "1", "--output_dir", f"{scratch}/run"]) == 0
+    gc.freeze()  # or each attempt's collector would copy all that it inherited
     folder = Path(flags[flags.index("--output_dir") + 1])
     kills = [kill_once(number, flags, folder, draws) for number in range(KILLS)]
     status = os.waitstatus_to_exitcode(os.waitpid(start(flags), 0)[1])

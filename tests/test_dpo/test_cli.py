@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from functools import partial
 
 import pytest
 import transformers
@@ -19,6 +20,7 @@ from tests.helpers import (
     launch_line,
     pairs,
     run_process,
+    run_python,
     score,
     train,
     train_flags,
@@ -225,7 +227,8 @@ def test_score_keeps_row_numbers_and_checks_the_adapter(llama, tiny_model, data,
 def test_accelerate_launch_is_the_same_program(llama, data, tmp_path, config):
     assert train(llama, data, adam_epsilon=1e-3) == 0
     flags = train_flags(llama, data, adam_epsilon=1e-3, output_dir=tmp_path / "launched")
-    done = run_process(sys.executable, *launch_line(config, *flags), env={"CUDA_VISIBLE_DEVICES": ""})
+    run = partial(run_process, sys.executable) if config == "cpu.yaml" else run_python  # one imports it all
+    done = run(*launch_line(config, *flags), env={"CUDA_VISIBLE_DEVICES": ""})
     assert_close(adapter_weights(tmp_path / "launched"), adapter_weights(tmp_path / "run"), atol=1e-6, rtol=0)
     bar = done.stderr[done.stderr.rindex("Training") :]
     assert all(part in bar for part in ("2/2", "<00:00", "loss 0.", "accuracy"))

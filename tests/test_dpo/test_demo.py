@@ -43,7 +43,18 @@ def run_demo(folder, capsys, seed):
     return before, after, re.findall(r"after: '(.*)'", report), record
 
 
+def test_the_demo_runs_and_reports(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dpo.commands.demo, "MODEL", str(tiny_model("smolvlm")))
+    for name in ("TRAINING_PARTS", "HELD_OUT_PARTS", "PARTS_SHOWN"):
+        monkeypatch.setattr(dpo.commands.demo, name, 2)
+    monkeypatch.setitem(dpo.commands.demo.RECIPE, "max_steps", 4)
+    *_, record = run_demo(tmp_path, capsys, seed=0)
+    assert [len(row.prompt.pictures) for row in record.findings.worst] == [1] * 2
+
+
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_short_demo_learns_from_one_part_of_each_colour(tmp_path, monkeypatch, capsys):
     """Most of the demo's time goes to the vision tower, so this has four pictures in place of 64."""
     monkeypatch.chdir(tmp_path)

@@ -24,7 +24,6 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 import data_utils.prefetch
 import dpo.saving.locking
 import dpo.stopping
-from data_utils.errors import UserError
 from dpo.learner import Learner
 from dpo.saving.checkpoint_files import damage_in, find_checkpoints
 from dpo.saving.locking import locked
@@ -68,7 +67,11 @@ def before_step(monkeypatch, number, act):
         yield
 
 
-@pytest.mark.parametrize(("family", "flags"), [("llama", {}), ("llava", {"bits": 4, "bf16": True})], ids=str)
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [("llama", {}), pytest.param("llava", {"bits": 4, "bf16": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_twenty_kills_change_no_bit(tiny_model, tmp_path, family, flags):
     rows = pairs(30) + (ranked_rows(tmp_path, 2, pictures=True) if family == "llava" else [])
     job = {
@@ -393,8 +396,7 @@ def test_a_live_run_has_a_heartbeat(tmp_path, monkeypatch):
     monkeypatch.setattr(dpo.saving.locking, "BEAT_SECONDS", 0.01)
     with locked(tmp_path, "Taken."):
         monkeypatch.setattr(dpo.saving.locking, "SILENT_BEATS", 3000)
-        with pytest.raises(UserError, match="still going"):
-            dpo.saving.locking._wait_for_silence(tmp_path / ".heartbeat", "elsewhere")
+        assert not dpo.saving.locking._falls_silent(tmp_path / ".heartbeat", "elsewhere")
     assert not (tmp_path / ".heartbeat").exists()
 
 
@@ -407,6 +409,7 @@ def test_a_run_that_wakes_to_find_its_folder_taken_stops(tmp_path):
     assert "elsewhere has taken over" in run_process(sys.executable, "-c", code, tmp_path, status=1).stderr
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_steps(llama, data, monkeypatch):
     """With saves, evaluations and all that keeps state between steps."""
     update, counts = Learner.after_step, {}

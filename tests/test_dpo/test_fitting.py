@@ -106,7 +106,8 @@ def test_an_outsized_held_out_row_fails_at_start_up_too(llama, data, tmp_path, m
 
     monkeypatch.setattr(Scorer, "forward", limited)
     many = write_rows(tmp_path / "many.jsonl", pairs(9) * 9)
-    assert train(llama, data, eval_data_path=many, token_budget=10**6, output_dir=tmp_path / "fits") == 0
+    fits = {"token_budget": 10**6, "output_dir": tmp_path / "fits", "allow_overlap": True}
+    assert train(llama, data, eval_data_path=many, **fits) == 0
     long = write_rows(tmp_path / "long.jsonl", [*pairs(2), pairs(1)[0] | {"prompt": "Why? " * 400}])
     assert train(llama, data, eval_data_path=long) == 2
     assert re.search(r"does not fit.*long.jsonl, row 2", capsys.readouterr().err)

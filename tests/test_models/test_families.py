@@ -208,7 +208,7 @@ def test_rows_on_both_sides_of_ropes_threshold_score_as_they_do_alone(load, fami
     short, edge, past = LONG_ROW - 9, LONG_ROW, LONG_ROW + 1
     groups = [of_lengths(short, edge, short), of_lengths(past, edge, past + 8), of_lengths(past, past, past)]
     if family == "dynamic_rope":
-        groups = load(family)[1]
+        groups = load(family, truncation_mode="keep_end")[1]
         assert max(len(g.prefix) + len(a.ids) for g in groups for a in g.answers) == LONG_ROW
     for forward in ("shared", "concatenated"):
         scorer.use(forward, ALL_SHORTCUTS)

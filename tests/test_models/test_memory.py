@@ -63,7 +63,13 @@ def assert_estimate_is_close(
     assert footprint.activations(load, recomputed) == pytest.approx(count.peak - count.fixed, rel=0.15)
 
 
-@pytest.mark.parametrize(("name", "cap"), [("llama-8b", 7), ("llava-7b", 6), ("onevision-7b", 11)])
+@pytest.mark.parametrize(
+    ("name", "cap"),
+    [
+        ("llama-8b", 7),
+        *(pytest.param(*size, marks=pytest.mark.slow) for size in [("llava-7b", 6), ("onevision-7b", 11)]),
+    ],
+)
 def test_real_sizes_fit_consumer_cards_as_estimated(name, cap, tmp_path, capsys):
     config, (group, media) = config_of(name), real_size_group(name)
     layers = config.get_text_config().num_hidden_layers
