@@ -146,7 +146,9 @@ def _recognise(row: Row) -> str:
 def _with_cut_answers_marked(row: Row, answers: list[list[Message]]) -> list[list[Message]]:
     """By `finished`, as sample and generate write it, or by a server's `finish_reason`."""
     name = row.first("finished", "finish_reason", "finish_reasons")
-    values = unpacked(row.peek(name))
+    values = unpacked(cell.strip() if isinstance(cell := row.peek(name), str) else cell)
+    if isinstance(values, list) and len(values) != len(answers):
+        raise RowError(f"it has {len(answers)} answer(s), but its '{name}' lists {len(values)}.")
     values = values if isinstance(values, list) else [values]
     if not row.has(name) or len(values) != len(answers):
         return answers

@@ -55,7 +55,9 @@ def test_past_a_tenth_it_stops_and_each_flag_that_it_names_works(words, tmp_path
 
 @pytest.mark.parametrize("template", ["auto", "none"])
 @pytest.mark.parametrize(
-    "marks", [{"finished": [True, False]}, {"finish_reason": ["stop", "length"]}], ids=str
+    "marks",
+    [{"finished": [True, False]}, {"Finished": " [true, false] "}, {"finish_reason": ["stop", "length"]}],
+    ids=str,
 )
 def test_an_answer_that_was_cut_gets_no_end_marker(words, tmp_path, template, marks):
     row = {"prompt": "Why?", "responses": ["No.", "Because of the"], "scores": [0, 1]}
