@@ -236,7 +236,7 @@ class Encoder:
     def _check_placeholders(self, group: Group, rendered: list[Rendered]) -> None:
         for kind in self.media.kinds:
             token, given = self.chat.media_tokens[kind], sum(media.kind == kind for media in group.media)
-            if not given and f"<{kind}>" in rendered[0].context:
+            if group.media and not given and f"<{kind}>" in rendered[0].context:
                 raise RowError(
                     f"the prompt has <{kind}>, but the row gives 0 {kind}s. Is --columns {kind}=NAME missing?"
                 )
