@@ -47,8 +47,6 @@ class GenerateSettings(WritingSettings, PromptSettings, title="prompts"):
             raise ValueError("Give either --prompt or --data_path.")
         if (self.image or self.video) and not self.prompt:
             raise ValueError("--image and --video belong to --prompt. A file's rows name their own.")
-        if self.overwrite and not self.output:
-            raise ValueError("--overwrite needs --output.")
         if self.top_p < 1 and not self.temperature:
             raise ValueError("--top_p needs a --temperature above 0.")
         return self
@@ -100,12 +98,6 @@ class EvalSettings(WritingSettings, JudgeSettings, title="evaluation"):
     )
 
     _files_listed = field_validator("loss_type", "reward", mode="before")(with_absolute_files)
-
-    @model_validator(mode="after")
-    def _something_to_overwrite(self) -> Self:
-        if self.overwrite and not self.output:
-            raise ValueError("--overwrite needs --output.")
-        return self
 
 
 # Those of each command that loads a model, with or without an adapter, and reads rows.

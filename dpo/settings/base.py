@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 
 class CommandSettings(BaseModel):
@@ -24,3 +24,10 @@ class OverwriteSettings(BaseModel, title="an existing output"):
     overwrite: bool = Field(
         False, description="Replace a file that this command did not write, or that was changed since."
     )
+
+    @model_validator(mode="after")
+    def _something_to_overwrite(self) -> Self:
+        flag = "dump" if hasattr(self, "dump") else "output"
+        if self.overwrite and not getattr(self, flag):
+            raise ValueError(f"--overwrite needs --{flag}.")
+        return self

@@ -29,8 +29,6 @@ class CheckSettings(
         given = sorted(self.model_fields_set & of_a_model)
         if given and not self.model_name_or_path:
             raise ValueError(f"--{given[0]} needs --model_name_or_path.")
-        if self.overwrite and not self.dump:
-            raise ValueError("--overwrite needs --dump.")
         return self
 
 

@@ -225,3 +225,9 @@ def test_nothing_in_the_data_steers_the_terminal(llama, tmp_path, capsys):
     assert not {*evil} & {*said, *printed} - {*"]0;x2J"}
     assert not {*"\x07\x9b\u202e"} & {*logged}
     assert json.loads(printed)["prompt"] == rows[0]["prompt"]
+
+
+@pytest.mark.parametrize(("name", "flag"), [("check", "dump"), ("generate", "output"), ("eval", "output")])
+def test_overwrite_needs_an_output(llama, data, refusal, name, flag):
+    flags = as_flags(model_name_or_path=llama, data_path=data, overwrite=True)
+    assert f"--overwrite needs --{flag}" in refusal(name, *flags)
